@@ -1,0 +1,53 @@
+// Parameters of the convolution kernels. Every buffer has the element type `dtype`, and all but
+// the weight are contiguous [pixels, channels], aligned to one element only.
+#pragma once
+
+#include "common/activation.h"
+#include "common/geometry.h"
+
+namespace torchragged {
+
+// `source` is the convolution's input and `target` its output, in all three passes.
+struct ConvLayer {
+  Geometry source, target;
+  Window window;
+  int32_t in_channels, out_channels, groups;  // Channels of all groups together.
+  // In elements, for a weight of [out_channels, in_channels / groups, kernel y, kernel x].
+  int64_t stride_out, stride_in, stride_y, stride_x;
+  Dtype dtype;
+  bool allow_tf32;
+};
+
+// output = activation(convolution + bias + residual); bias and residual may be null.
+struct ConvForward {
+  TR_PARAMS(ConvForward);
+  ConvLayer layer;
+  const void *input, *weight, *bias, *residual;
+  Activation activation;
+  void* output;
+};
+
+// The mean of ConvForward's output over each image, which is never stored: `forward.output` is
+// [images, out_channels].
+struct ConvAveragePool {
+  TR_PARAMS(ConvAveragePool);
+  ConvForward forward;
+};
+
+// With a bias of in_channels elements, which may be null, this is the transposed convolution.
+struct ConvInputGrad {
+  TR_PARAMS(ConvInputGrad);
+  ConvLayer layer;
+  const void *output_grad, *weight, *bias;
+  void* input_grad;
+};
+
+// The layer's strides are those of weight_grad, which is contiguous or channels-last.
+struct ConvWeightGrad {
+  TR_PARAMS(ConvWeightGrad);
+  ConvLayer layer;
+  const void *input, *output_grad;
+  void* weight_grad;
+};
+
+}  // namespace torchragged

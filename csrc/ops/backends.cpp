@@ -1,0 +1,57 @@
+#include "ops/backends.h"
+
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "common/kernel.h"
+
+namespace torchragged {
+namespace {
+
+struct Backend {
+  std::string path;
+  void* library = nullptr;
+};
+
+std::mutex mutex;
+Backend cpu_backend, cuda_backend;
+std::map<std::string, int64_t, std::less<>> options;
+
+}  // namespace
+
+void set_backend(bool cuda, const std::string& path) {
+  const std::lock_guard lock(mutex);
+  (cuda ? cuda_backend : cpu_backend) = {path, nullptr};
+}
+
+void* find_kernel(bool cuda, const char* symbol) {
+  const std::lock_guard lock(mutex);
+  Backend& backend = cuda ? cuda_backend : cpu_backend;
+  if (backend.library == nullptr) {
+    check(!backend.path.empty(),
+          "torchragged was built without CUDA kernels. Put nvcc on the PATH and install it again "
+          "with `pip install --force-reinstall --no-deps --no-cache-dir`, or move the batch to "
+          "the CPU");
+    backend.library = dlopen(backend.path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (backend.library == nullptr) fail("torchragged cannot load its kernels: ", dlerror());
+  }
+  void* kernel = dlsym(backend.library, symbol);
+  check(kernel != nullptr, backend.path, " lacks ", symbol, ": build torchragged again");
+  return kernel;
+}
+
+int64_t set_option(const std::string& name, int64_t value) {
+  const std::lock_guard lock(mutex);
+  return std::exchange(options[name], value);
+}
+
+int64_t get_option(const char* name) {
+  const std::lock_guard lock(mutex);
+  const auto found = options.find(name);
+  return found == options.end() ? 0 : found->second;
+}
+
+}  // namespace torchragged

@@ -1,0 +1,17 @@
+// Which library serves CPU and CUDA tensors, and the options that its kernels read.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace torchragged {
+
+// The library is opened when a tensor first needs it, so importing starts no CUDA.
+void set_backend(bool cuda, const std::string& path);
+void* find_kernel(bool cuda, const char* symbol);
+
+// Returns the value that it replaces.
+int64_t set_option(const std::string& name, int64_t value);
+int64_t get_option(const char* name);
+
+}  // namespace torchragged

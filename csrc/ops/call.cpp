@@ -1,0 +1,186 @@
+#include "ops/call.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "ops/table_cache.h"
+
+namespace torchragged {
+namespace {
+
+constexpr int64_t kMaxChannels = 1 << 24;
+
+// Looked up at run time, since linking libtorch_cuda would break the import under CPU-only torch.
+void* current_cuda_stream(int device) {
+  using Getter = int32_t (*)(int32_t, void**);
+  static const auto getter = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+    void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    check(symbol != nullptr, "torchragged needs a CUDA build of torch for CUDA tensors");
+    return reinterpret_cast<Getter>(symbol);
+  }();
+  void* stream = nullptr;
+  check(getter(device, &stream) == 0, "torch gave no current CUDA stream");
+  return stream;
+}
+
+template <class Shape>
+std::string describe(const Shape& shape) {
+  std::string text;
+  for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+std::string describe_device(const Tensor& tensor) {
+  if (tensor.is_cuda()) return "cuda:" + std::to_string(tensor.get_device_index());
+  return tensor.is_cpu() ? "cpu" : "another device";
+}
+
+}  // namespace
+
+Call::Call(const char* op, const Tensor& lead) : op_(op), lead_(lead) {
+  check(lead.defined() && lead.dim() == 2, "expected packed values of shape [pixels, channels]");
+  check(lead.size(1) >= 1 && lead.size(1) <= kMaxChannels, "expected 1 to ", kMaxChannels,
+        " channels, got ", lead.size(1));
+  if (lead.is_cuda()) {
+    device = lead.get_device_index();
+    guard_.emplace(device);
+    stream = current_cuda_stream(device);
+  }
+}
+
+Dtype Call::dtype() const {
+  switch (lead_.scalar_type()) {
+    case ScalarType::Float:
+      return Dtype::kFloat32;
+    case ScalarType::Double:
+      return Dtype::kFloat64;
+    case ScalarType::Half:
+      return Dtype::kFloat16;
+    case ScalarType::BFloat16:
+      return Dtype::kBFloat16;
+    default:
+      fail(op_, ": expected dtype float32, float16, bfloat16 or float64, got ",
+           toString(lead_.scalar_type()), "; convert the batch first, as with .float()");
+  }
+}
+
+Activation Call::activation(int64_t code) const {
+  check(code >= 0 && code < static_cast<int64_t>(Activation::kCount), "unknown activation ", code);
+  return static_cast<Activation>(code);
+}
+
+Window Call::window(const Ints& fields) const {
+  check(fields.size() == 10, "a window has 10 fields, got ", fields.size());
+  for (const int64_t field : fields) {
+    check(field >= -kMaxSide && field <= kMaxSide, "a window's ", field, " is past the limit of ",
+          kMaxSide);
+  }
+  const auto axis = [&](const int64_t* field) {
+    check(field[0] > 0 && field[1] > 0 && field[2] > 0,
+          "kernel size, stride and dilation must be positive");
+    check((field[0] - 1) * field[2] < kMaxSide, "the dilated kernel is wider than ", kMaxSide);
+    const auto at = [&](int index) { return static_cast<int32_t>(field[index]); };
+    return WindowAxis{at(0), at(1), at(2), at(3), at(4)};
+  };
+  return {axis(fields.data()), axis(fields.data() + 5)};
+}
+
+Geometry Call::geometry(const Tensor& sizes, int64_t pixels) {
+  check(sizes.defined() && sizes.is_cpu() && sizes.scalar_type() == ScalarType::Long &&
+            sizes.dim() == 2 && sizes.size(1) == 2,
+        "image sizes must be an int64 CPU tensor of shape [images, 2]");
+  const int64_t count = sizes.size(0);
+  check(count >= 1 && count <= kMaxImages, "expected 1 to ", kMaxImages, " images, got ", count);
+  const auto* size = static_cast<const int64_t*>(contiguous(sizes));
+  std::vector<Image>& table = tables_.emplace_back(count + 1);
+  int64_t offset = 0;
+  for (int64_t index = 0; index < count; ++index) {
+    const int64_t height = size[2 * index], width = size[2 * index + 1];
+    check(height >= 1 && width >= 1 && height <= kMaxSide && width <= kMaxSide, "image ", index,
+          " is ", height, "x", width, "; a side must be 1 to ", kMaxSide);
+    check(offset + height * width <= kMaxPixels, "a batch holds at most ", kMaxPixels, " pixels");
+    table[index] = {static_cast<int32_t>(height), static_cast<int32_t>(width),
+                    static_cast<int32_t>(offset), static_cast<int32_t>(height * width)};
+    offset += height * width;
+  }
+  check(offset == pixels, "the image sizes add up to ", offset, " pixels, not ", pixels);
+  table[count] = {0, 0, static_cast<int32_t>(offset), 0};
+  return {upload(table.data(), count + 1), table.data(), static_cast<int32_t>(count),
+          static_cast<int32_t>(offset)};
+}
+
+void Call::expect(const char* name, const Tensor& tensor, const Ints& shape,
+                  std::optional<ScalarType> type) const {
+  check(tensor.defined(), name, " is missing");
+  if (tensor.is_cpu() != lead_.is_cpu() ||
+      (!tensor.is_cpu() && tensor.get_device_index() != lead_.get_device_index())) {
+    fail(op_, ": ", name, " is on device ", describe_device(tensor), " but the batch is on ",
+         describe_device(lead_));
+  }
+  const ScalarType expected = type.value_or(lead_.scalar_type());
+  if (tensor.scalar_type() != expected) {
+    fail(op_, ": ", name, " has dtype ", toString(tensor.scalar_type()), " where ",
+         toString(expected), " is needed");
+  }
+  if (!std::ranges::equal(tensor.sizes(), shape)) {
+    fail(op_, ": ", name, " has shape ", describe(tensor.sizes()), " where ", describe(shape),
+         " is needed");
+  }
+}
+
+const void* Call::read(const char* name, const OptionalTensor& tensor, const Ints& shape,
+                       std::optional<ScalarType> type) {
+  if (!tensor) return nullptr;
+  expect(name, *tensor, shape, type);
+  return contiguous(*tensor);
+}
+
+const void* Call::read_lead() { return contiguous(lead_); }
+
+Tensor Call::allocate(const Ints& shape, std::optional<ScalarType> type) const {
+  Ints strides(shape.size(), 1);
+  for (size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * shape[axis];
+  return allocate_strided(shape, strides, type.value_or(lead_.scalar_type()));
+}
+
+Tensor Call::allocate_strided(const Ints& shape, const Ints& strides, ScalarType type) const {
+  using torch::stable::detail::from;
+  using torch::stable::detail::to;
+  AtenTensorHandle handle = nullptr;
+  const bool cuda = lead_.is_cuda();
+  const auto status = aoti_torch_empty_strided(
+      static_cast<int64_t>(shape.size()), shape.data(), strides.data(), to<int32_t>(from(type)),
+      cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), cuda ? device : -1,
+      &handle);
+  if (status != AOTI_TORCH_SUCCESS) {
+    fail(op_, ": out of memory on ", describe_device(lead_), " for a tensor of ", describe(shape));
+  }
+  return Tensor(handle);
+}
+
+void* Call::scratch_bytes(int64_t bytes) {
+  return keep(allocate({std::max<int64_t>(bytes, 1)}, ScalarType::Byte));
+}
+
+const void* Call::upload_bytes(const void* host, int64_t bytes) {
+  if (lead_.is_cuda() || option("emulated"))
+    return keep(table_on_device(lead_, stream, host, bytes));
+  return std::memcpy(scratch_bytes(bytes), host, bytes);
+}
+
+void Call::run_parallel(int64_t count, int64_t grain, ErasedBody call, const void* body) {
+  torch::stable::parallel_for(0, count, grain,
+                              [&](int64_t begin, int64_t end) { call(body, begin, end); });
+}
+
+void* Call::keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)).data_ptr(); }
+
+const void* Call::contiguous(const Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor.const_data_ptr() : keep(torch::stable::contiguous(tensor));
+}
+
+}  // namespace torchragged

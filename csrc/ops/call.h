@@ -1,0 +1,69 @@
+// One call of an op: checks its arguments, allocates on its device and runs its kernels.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+
+#include <string>
+
+#include "common/activation.h"
+#include "common/geometry.h"
+#include "ops/backends.h"
+#include "ops/tensors.h"
+
+namespace torchragged {
+
+class Call final : public Context {
+ public:
+  // `lead` is the op's main [pixels, channels] operand. It sets the device and the element type.
+  Call(const char* op, const Tensor& lead);
+
+  template <class... Parts>
+  void check(bool condition, const Parts&... parts) const {
+    torchragged::check(condition, op_, ": ", parts...);
+  }
+
+  // The lead's element type, which must be a floating-point one.
+  Dtype dtype() const;
+  int32_t channels() const { return static_cast<int32_t>(lead_.size(1)); }
+  Activation activation(int64_t code) const;
+  // From kernel, stride, dilation, padding before and padding after, for y and then for x.
+  Window window(const Ints& fields) const;
+  // From an int64 CPU [images, 2] tensor of heights and widths that add up to `pixels`.
+  Geometry geometry(const Tensor& sizes, int64_t pixels);
+
+  // Checks an operand's device, shape and type, which by default is the lead's.
+  void expect(const char* name, const Tensor& tensor, const Ints& shape,
+              std::optional<ScalarType> type = std::nullopt) const;
+  // The same, then its contiguous elements. Null for an absent operand.
+  const void* read(const char* name, const OptionalTensor& tensor, const Ints& shape,
+                   std::optional<ScalarType> type = std::nullopt);
+  const void* read_lead();
+
+  // Uninitialised and contiguous, by default of the lead's type.
+  Tensor allocate(const Ints& shape, std::optional<ScalarType> type = std::nullopt) const;
+  Tensor allocate_strided(const Ints& shape, const Ints& strides, ScalarType type) const;
+
+  template <class Params>
+  void run(const Params& params) {
+    using Kernel = void (*)(Context&, const Params&);
+    reinterpret_cast<Kernel>(find_kernel(lead_.is_cuda(), Params::kSymbol))(*this, params);
+  }
+
+  void* scratch_bytes(int64_t bytes) override;
+  const void* upload_bytes(const void* host, int64_t bytes) override;
+  int64_t option(const char* name) const override { return get_option(name); }
+  int threads() const override { return static_cast<int>(torch::stable::get_num_threads()); }
+
+ private:
+  void run_parallel(int64_t count, int64_t grain, ErasedBody call, const void* body) override;
+  void* keep(Tensor tensor);
+  const void* contiguous(const Tensor& tensor);
+
+  const char* op_;
+  Tensor lead_;
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
+  std::vector<Tensor> kept_;
+  std::vector<std::vector<Image>> tables_;
+};
+
+}  // namespace torchragged

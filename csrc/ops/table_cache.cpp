@@ -1,0 +1,78 @@
+#include "ops/table_cache.h"
+
+#include <cstring>
+#include <list>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+namespace torchragged {
+namespace {
+
+constexpr size_t kMaxTables = 256;
+constexpr size_t kMaxBytes = size_t{64} << 20;
+
+struct Entry {
+  int device;
+  void* stream;
+  std::string contents;
+  Tensor table;
+};
+
+struct Cache {
+  std::mutex mutex;
+  std::list<Entry> entries;  // The most recently used comes first.
+  size_t bytes = 0;
+  int64_t uploads = 0;
+};
+
+// Never destroyed: at exit the CUDA allocator may go first.
+Cache& cache() {
+  static auto* const instance = new Cache;
+  return *instance;
+}
+
+Tensor upload(const Tensor& like, const void* host, int64_t bytes) {
+  // torch keeps pinned memory from reuse until the copies that read it are done.
+  const Tensor staged = torch::stable::empty(
+      {bytes}, ScalarType::Byte, std::nullopt,
+      torch::stable::Device(torch::headeronly::DeviceType::CPU), /*pin_memory=*/like.is_cuda());
+  std::memcpy(staged.data_ptr(), host, bytes);
+  Tensor table = torch::stable::new_empty(like, {bytes}, ScalarType::Byte);
+  torch::stable::copy_(table, staged, /*non_blocking=*/true);
+  return table;
+}
+
+}  // namespace
+
+Tensor table_on_device(const Tensor& like, void* stream, const void* host, int64_t bytes) {
+  const std::string_view contents(static_cast<const char*>(host), bytes);
+  const int device = like.get_device_index();
+  Cache& tables = cache();
+  {
+    const std::lock_guard lock(tables.mutex);
+    for (auto entry = tables.entries.begin(); entry != tables.entries.end(); ++entry) {
+      if (entry->device == device && entry->stream == stream && entry->contents == contents) {
+        tables.entries.splice(tables.entries.begin(), tables.entries, entry);
+        return entry->table;
+      }
+    }
+  }
+  Tensor table = upload(like, host, bytes);
+  const std::lock_guard lock(tables.mutex);
+  tables.entries.push_front({device, stream, std::string(contents), table});
+  tables.bytes += contents.size();
+  ++tables.uploads;
+  while (tables.entries.size() > kMaxTables || tables.bytes > kMaxBytes) {
+    tables.bytes -= tables.entries.back().contents.size();
+    tables.entries.pop_back();
+  }
+  return table;
+}
+
+int64_t table_uploads() {
+  const std::lock_guard lock(cache().mutex);
+  return cache().uploads;
+}
+
+}  // namespace torchragged

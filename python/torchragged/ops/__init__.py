@@ -1,0 +1,1 @@
+"""The custom ops, on plain packed tensors. Not part of the public interface."""
