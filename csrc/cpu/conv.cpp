@@ -1,1 +1,98 @@
-#include "common/conv.h"
+// The convolution kernels: each describes its work as a pass, and picks a path for it.
+#include <numeric>
+
+#include "cpu/conv_pass.h"
+
+namespace torchragged {
+namespace conv {
+namespace {
+
+Axis forward_axis(const WindowAxis& axis, int64_t weight_stride) {
+  return {axis.kernel, axis.dilation, -axis.before, axis.stride, 0, 1, 0, weight_stride};
+}
+
+// Input i receives tap t when i + before - t * dilation is a multiple of the stride. Taps `period`
+// apart reach the same inputs; taken backwards, they are a convolution of stride 1.
+std::vector<Axis> backward_axes(const WindowAxis& axis, int64_t weight_stride) {
+  const int64_t stride = axis.stride, common = std::gcd(axis.stride, axis.dilation);
+  const int64_t period = stride / common;
+  std::vector<Axis> axes;
+  for (int64_t last = axis.kernel - 1; last >= 0 && last >= axis.kernel - period; --last) {
+    const int64_t reach = last * axis.dilation - axis.before;
+    const int64_t origin = (reach % stride + stride) % stride;
+    axes.push_back({last / period + 1, axis.dilation / common, (origin - reach) / stride, 1, origin,
+                    stride, last * weight_stride, -period * weight_stride});
+  }
+  return axes;
+}
+
+Pass forward_pass(const ConvLayer& layer, const void* input) {
+  Pass pass{};
+  pass.from = layer.source;
+  pass.to = layer.target;
+  pass.phases = {
+      {forward_axis(layer.window.y, layer.stride_y), forward_axis(layer.window.x, layer.stride_x)}};
+  pass.groups = layer.groups;
+  pass.inputs = layer.in_channels / layer.groups;
+  pass.outputs = layer.out_channels / layer.groups;
+  pass.weight_group = pass.outputs * layer.stride_out;
+  pass.weight_in = layer.stride_in;
+  pass.weight_out = layer.stride_out;
+  pass.dtype = layer.dtype;
+  pass.input = input;
+  return pass;
+}
+
+Pass forward_pass(const ConvForward& p, bool pooled) {
+  Pass pass = forward_pass(p.layer, p.input);
+  pass.weight = p.weight;
+  pass.bias = p.bias;
+  pass.residual = p.residual;
+  pass.activation = p.activation;
+  pass.output = p.output;
+  pass.pooled = pooled;
+  return pass;
+}
+
+Pass backward_pass(const ConvInputGrad& p) {
+  const Window& window = p.layer.window;
+  Pass pass = forward_pass(p.layer, p.output_grad);
+  std::swap(pass.from, pass.to);
+  std::swap(pass.inputs, pass.outputs);
+  std::swap(pass.weight_in, pass.weight_out);
+  pass.phases.clear();
+  const std::vector<Axis> columns = backward_axes(window.x, p.layer.stride_x);
+  for (const Axis& y : backward_axes(window.y, p.layer.stride_y)) {
+    for (const Axis& x : columns) pass.phases.push_back({y, x});
+  }
+  pass.has_gaps = std::ssize(pass.phases) < int64_t{window.y.stride} * window.x.stride;
+  pass.weight = p.weight;
+  pass.bias = p.bias;
+  pass.output = p.input_grad;
+  return pass;
+}
+
+void convolve(Context& context, const Pass& pass) {
+  if (pass.dtype == Dtype::kFloat64) return convolve_direct<double>(context, pass);
+  convolve_direct<float>(context, pass);
+}
+
+void weight_grad(Context& context, const WeightPass& p) {
+  if (p.pass.dtype == Dtype::kFloat64) return weight_grad_direct<double>(context, p);
+  weight_grad_direct<float>(context, p);
+}
+
+}  // namespace
+}  // namespace conv
+
+TR_KERNEL(ConvForward) { conv::convolve(context, conv::forward_pass(p, false)); }
+
+TR_KERNEL(ConvAveragePool) { conv::convolve(context, conv::forward_pass(p.forward, true)); }
+
+TR_KERNEL(ConvInputGrad) { conv::convolve(context, conv::backward_pass(p)); }
+
+TR_KERNEL(ConvWeightGrad) {
+  conv::weight_grad(context, {conv::forward_pass(p.layer, p.input), p.output_grad, p.weight_grad});
+}
+
+}  // namespace torchragged

@@ -1,0 +1,110 @@
+#include "cpu/conv_output.h"
+
+namespace torchragged::conv {
+namespace {
+
+// The activation is a constant in each loop, so that the loop vectorises.
+template <class A, int kCode = 1>
+void activate_all(A* values, int64_t count, Activation activation) {
+  constexpr auto kActivation = static_cast<Activation>(kCode);
+  if constexpr (kActivation != Activation::kCount) {
+    if (activation != kActivation) return activate_all<A, kCode + 1>(values, count, activation);
+    for (int64_t i = 0; i < count; ++i) values[i] = activate(values[i], kActivation);
+  }
+}
+
+void write_means(const Pass& pass, int32_t image, int64_t channel, int64_t count,
+                 const double* sums) {
+  const double scale = 1.0 / pass.to.host[image].pixels;
+  dispatch(pass.dtype, [&]<class T>(T) {
+    T* means = static_cast<T*>(pass.output) + image * pass.out_channels() + channel;
+    for (int64_t i = 0; i < count; ++i) means[i] = T(static_cast<Accumulator<T>>(sums[i] * scale));
+  });
+}
+
+}  // namespace
+
+SharedSums::SharedSums(Context& context, const Pass& pass, int64_t parts)
+    : pass_(pass), slots_(pass.pooled ? 2 * parts : 0) {
+  if (!pass.pooled) return;
+  sums_ = context.scratch<double>(slots_ * pass.out_channels());
+  images_ = context.scratch<int32_t>(slots_);
+  std::fill_n(images_, slots_, -1);
+}
+
+void SharedSums::keep(int64_t part, int side, int32_t image, int64_t channel, int64_t count,
+                      const double* sums) const {
+  const int64_t slot = 2 * part + side;
+  if (channel == 0) images_[slot] = image;
+  std::copy_n(sums, count, sums_ + slot * pass_.out_channels() + channel);
+}
+
+void SharedSums::finish() const {
+  const int64_t channels = pass_.out_channels();
+  for (int64_t slot = 0, next = 0; slot < slots_; slot = next) {
+    double* total = sums_ + slot * channels;
+    for (next = slot + 1; next < slots_; ++next) {
+      if (images_[next] < 0) continue;
+      if (images_[next] != images_[slot]) break;
+      for (int64_t i = 0; i < channels; ++i) total[i] += sums_[next * channels + i];
+    }
+    if (images_[slot] >= 0) write_means(pass_, images_[slot], 0, channels, total);
+  }
+}
+
+template <class A>
+void Output<A>::begin(int64_t part, int64_t channel, int64_t channels) {
+  part_ = part;
+  channel_ = channel;
+  channels_ = channels;
+  image_ = -1;
+  first_image_ = true;
+}
+
+template <class A>
+void Output<A>::put(A* values, int64_t pitch, const int32_t* pixels, int64_t count) {
+  const auto offset = [&](int64_t i) { return pixels[i] * pass_.out_channels() + channel_; };
+  for (int64_t i = 0; pass_.residual && i < count; ++i) {
+    read_elements(pass_.dtype, pass_.residual, offset(i), 1, channels_, row_);
+    for (int64_t c = 0; c < channels_; ++c) values[i * pitch + c] += row_[c];
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    A* row = values + i * pitch;
+    if (pass_.activation != Activation::kNone) activate_all(row, channels_, pass_.activation);
+    if (pass_.pooled) {
+      pool(row, pixels[i]);
+    } else if (!is_direct(pass_) || row != static_cast<A*>(pass_.output) + offset(i)) {
+      write_elements(pass_.dtype, row, channels_, pass_.output, offset(i), 1);
+    }
+  }
+}
+
+template <class A>
+void Output<A>::end() {
+  if (image_ >= 0) flush(true);
+}
+
+template <class A>
+void Output<A>::pool(const A* values, int32_t pixel) {
+  if (image_ < 0 || pixel >= pass_.to.host[image_ + 1].offset) {
+    if (image_ >= 0) flush(false);
+    image_ = image_ < 0 ? pass_.to.find(pixel) : image_ + 1;
+    std::fill_n(sums_, channels_, 0.0);
+  }
+  for (int64_t c = 0; c < channels_; ++c) sums_[c] += values[c];
+}
+
+template <class A>
+void Output<A>::flush(bool last) {
+  if (first_image_ || last) {
+    shared_.keep(part_, first_image_ ? 0 : 1, image_, channel_, channels_, sums_);
+  } else {
+    write_means(pass_, image_, channel_, channels_, sums_);
+  }
+  first_image_ = false;
+}
+
+template class Output<float>;
+template class Output<double>;
+
+}  // namespace torchragged::conv

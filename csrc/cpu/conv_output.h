@@ -1,0 +1,59 @@
+// What happens to a finished sum: residual, activation, then rounding and storing, or pooling.
+#pragma once
+
+#include "cpu/conv_pass.h"
+
+namespace torchragged::conv {
+
+// The sums of the images that several parts of a pooled pass share. Parts cover the images in
+// order, so only a part's first and last image can be shared.
+class SharedSums {
+ public:
+  SharedSums(Context& context, const Pass& pass, int64_t parts);
+
+  // `side` is 0 for the part's first image and 1 for its last.
+  void keep(int64_t part, int side, int32_t image, int64_t channel, int64_t count,
+            const double* sums) const;
+  // Adds them up in order and writes the means.
+  void finish() const;
+
+ private:
+  const Pass& pass_;
+  int64_t slots_;
+  double* sums_ = nullptr;
+  int32_t* images_ = nullptr;
+};
+
+// One thread's way out for at most `channels` output channels at a time.
+template <class A>
+class Output {
+ public:
+  Output(const Pass& pass, const SharedSums& shared, int64_t channels, Arena& arena)
+      : pass_(pass),
+        shared_(shared),
+        row_(arena.take<A>(channels)),
+        sums_(arena.take<double>(pass.pooled ? channels : 0)) {}
+
+  // Whether sums can be stored straight into the output.
+  static bool is_direct(const Pass& pass) { return !pass.pooled && !is_narrow(pass.dtype); }
+
+  void begin(int64_t part, int64_t channel, int64_t channels);
+  // Takes the sums of `count` pixels, `pitch` apart, which may be where they belong already. It
+  // overwrites them. Within a part, no pixel follows one of a later image.
+  void put(A* values, int64_t pitch, const int32_t* pixels, int64_t count);
+  void end();
+
+ private:
+  void pool(const A* values, int32_t pixel);
+  void flush(bool last);
+
+  const Pass& pass_;
+  const SharedSums& shared_;
+  A* row_;
+  double* sums_;
+  int64_t part_ = 0, channel_ = 0, channels_ = 0;
+  int32_t image_ = -1;
+  bool first_image_ = true;
+};
+
+}  // namespace torchragged::conv
