@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from emulator import harness
 from torchragged import _C, _backends
 
 
@@ -24,7 +25,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=[*_C.instruction_sets(), "cuda"])
+@pytest.fixture(params=[*_C.instruction_sets(), "emulator", "cuda"])
 def backend(request):
     """Runs a test on each set of kernels: CPU instruction sets, emulated CUDA, and a GPU."""
     name = request.param
@@ -34,6 +35,10 @@ def backend(request):
                 pytest.fail("TORCHRAGGED_REQUIRE_GPU is set, but torch sees no GPU")
             pytest.skip("no GPU")
         yield Backend(name, "cuda")
+        return
+    if name == "emulator":
+        with harness.emulated():
+            yield Backend(name, "cpu")
         return
     _C.set_backend(cuda=False, path=str(_backends.library(name)))
     yield Backend(name, "cpu")

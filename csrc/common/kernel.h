@@ -82,4 +82,9 @@ class Context {
   ~Context() = default;
 };
 
+// Runs before anything else of an op on CUDA tensors, uploads included, and may refuse the stream.
+struct PrepareStream {
+  TR_PARAMS(PrepareStream);
+};
+
 }  // namespace torchragged

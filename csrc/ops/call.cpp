@@ -49,6 +49,7 @@ Call::Call(const char* op, const Tensor& lead) : op_(op), lead_(lead) {
     device = lead.get_device_index();
     guard_.emplace(device);
     stream = current_cuda_stream(device);
+    run(PrepareStream{});
   }
 }
 

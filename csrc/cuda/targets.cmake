@@ -1,0 +1,45 @@
+# nvcc's flags for `requested`, which is spelled as TORCH_CUDA_ARCH_LIST is. `known` lists the
+# toolkit's targets, as in "80;86".
+function(cuda_target_flags result requested known)
+  if(requested MATCHES "^ *(All|Common)? *$")
+    # The oldest target's PTX serves every later card.
+    set(requested "8.0+PTX;8.6;9.0;10.0;12.0")
+    set(optional TRUE)
+  endif()
+  foreach(alias IN ITEMS
+      "Blackwell+Tegra=11.0" "Ampere+Tegra=8.7" "Blackwell=10.0 10.3 12.0 12.1+PTX"
+      "Hopper=9.0+PTX" "Ada=8.9+PTX" "Ampere=8.0 8.6+PTX" "Turing=7.5" "Volta=7.0" "Pascal=6.0")
+    string(REPLACE "=" ";" alias "${alias}")
+    string(REPLACE ${alias} requested "${requested}")
+  endforeach()
+  string(REGEX MATCHALL "[^ ,;]+" entries "${requested}")
+
+  set(flags "")
+  foreach(entry IN LISTS entries)
+    if(NOT entry MATCHES "^([0-9]+)\\.([0-9])([af]?)(\\+PTX)?$")
+      message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST: ${entry} is not a target such as 8.6 or 9.0+PTX")
+    endif()
+    set(number "${CMAKE_MATCH_1}${CMAKE_MATCH_2}")
+    set(target "${number}${CMAKE_MATCH_3}")
+    set(ptx "${CMAKE_MATCH_4}")
+    if(number EQUAL 90)
+      set(target 90a)  # Runs on the same cards, and has wgmma.
+    endif()
+    if(number LESS 80)
+      message(WARNING "torchragged: skipping ${entry}: the kernels need 8.0 (Ampere) or later")
+    elseif(number IN_LIST known)
+      list(APPEND flags "-gencode=arch=compute_${target},code=sm_${target}")
+      if(ptx)
+        list(APPEND flags "-gencode=arch=compute_${number},code=compute_${number}")
+      endif()
+    elseif(NOT optional)
+      message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST: this CUDA toolkit does not know ${entry}")
+    endif()
+  endforeach()
+  if(NOT flags)
+    message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST names no target of 8.0 or later. Add one, or set "
+                        "TORCHRAGGED_CUDA=0 to build for the CPU only")
+  endif()
+  list(REMOVE_DUPLICATES flags)
+  set(${result} "${flags}" PARENT_SCOPE)
+endfunction()

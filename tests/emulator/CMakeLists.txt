@@ -1,0 +1,35 @@
+# The CUDA sources, compiled for the CPU as one more back end. harness.py drives this.
+cmake_minimum_required(VERSION 3.24)
+project(emulator LANGUAGES CXX)
+
+option(SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/../../csrc)
+# This folder comes first, so that its cuda/ headers take the place of the real ones.
+include_directories(. ${csrc})
+add_compile_options(-O1 -Wall -Wextra -Wno-unknown-pragmas -fno-strict-aliasing)
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+
+file(GLOB machine_sources CONFIGURE_DEPENDS machine/*.cpp)
+add_library(machine OBJECT ${machine_sources})
+target_compile_options(machine PRIVATE -O3)
+
+function(add_emulated_library name)
+  add_library(${name} MODULE ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
+  target_link_libraries(${name} PRIVATE machine)
+  # Kernels touch global memory in their own code, so the machine itself can stay fast. Their
+  # stacks go unchecked, which spares telling ASan of each switch; UBSan checks array indices.
+  if(SANITIZE)
+    target_compile_options(${name} PRIVATE ${sanitizers} -g1 --param=asan-stack=0)
+    target_link_options(${name} PRIVATE ${sanitizers})
+  endif()
+endfunction()
+
+file(GLOB kernel_sources CONFIGURE_DEPENDS ${csrc}/cuda/*.cu)
+add_emulated_library(kernels ${kernel_sources})
