@@ -74,4 +74,29 @@ TR_HD A activate(A x, Activation activation) {
   }
 }
 
+// The gradient of `activate` at its input x, given the gradient of its output.
+template <class A>
+TR_HD A activation_grad(A grad, A x, Activation activation) {
+  switch (activation) {
+    case Activation::kRelu:
+      return x <= 0 ? A(0) : grad;
+    case Activation::kRelu6:
+      return x <= 0 || x >= 6 ? A(0) : grad;
+    case Activation::kSigmoid: {
+      const A sigmoid = activate(x, Activation::kSigmoid);
+      return grad * sigmoid * (1 - sigmoid);
+    }
+    case Activation::kSilu: {
+      const A sigmoid = activate(x, Activation::kSigmoid);
+      return grad * sigmoid * (1 + x * (1 - sigmoid));
+    }
+    case Activation::kGelu:
+      return grad * (normal_cdf(x) + x * A(0.3989422804014327) * exponential(x * x * A(-0.5)));
+    case Activation::kHardswish:
+      return x <= -3 ? A(0) : x < 3 ? grad * (x * (A(1) / 3) + A(0.5)) : grad;
+    default:
+      return grad;
+  }
+}
+
 }  // namespace torchragged

@@ -1,0 +1,52 @@
+// Parameters of the per-image reductions and of the broadcasts that undo them. Results of
+// reductions are [images, channels].
+#pragma once
+
+#include "common/columns.h"
+
+namespace torchragged {
+
+// The sum of x, or of x * other unless that is null: wide, or averaged and of x's type.
+struct ImageSum {
+  TR_PARAMS(ImageSum);
+  Columns columns;
+  bool average;
+  void* sum;
+};
+
+// The wide sums of x * other and of other, which is wide too. Where it is 0, x is ignored.
+struct MaskedSum {
+  TR_PARAMS(MaskedSum);
+  Columns columns;
+  void *sum, *weight;
+};
+
+struct ImageMoments {
+  TR_PARAMS(ImageMoments);
+  Columns columns;
+  double *mean, *variance;
+};
+
+// The first NaN, or else the first maximum, and its row within the image.
+struct ImageMax {
+  TR_PARAMS(ImageMax);
+  Columns columns;
+  void* values;
+  int64_t* indices;
+};
+
+// output = x * tables[0] + tables[1].
+struct ImageAffine {
+  TR_PARAMS(ImageAffine);
+  Columns columns;
+  void* output;
+};
+
+// Here x is [images, channels]; each row is divided by its image's pixel count.
+struct DivideByPixels {
+  TR_PARAMS(DivideByPixels);
+  Columns columns;
+  void* output;
+};
+
+}  // namespace torchragged

@@ -1,0 +1,148 @@
+// The kernels of reduce.h. Each back end compiles them once, after its loops for columns.h.
+#pragma once
+
+#include <cmath>
+
+#include "common/reduce.h"
+
+namespace torchragged {
+
+template <class A, Other kFactor>
+struct SumReducer : Summing<A> {
+  static constexpr Other kOther = kFactor;
+  bool average;
+  void* sum;
+
+  TR_HD void add(Pair<A>& run, const Element<A>& element, Step<A> /*step*/) const {
+    run.first += kOther == Other::kNone ? element.x : element.x * element.other;
+  }
+
+  TR_HD void finish(const Columns& columns, int32_t image, int32_t channel, Total total) const {
+    const int64_t cell = columns.cell(image, channel);
+    if (average) {
+      store_any(sum, columns.dtype, cell, total.first / columns.geometry.images[image].pixels);
+    } else {
+      static_cast<A*>(sum)[cell] = static_cast<A>(total.first);
+    }
+  }
+};
+
+template <class A>
+struct MaskedReducer : Summing<A> {
+  static constexpr Other kOther = Other::kWide;
+  A *sum, *weight;
+
+  TR_HD void add(Pair<A>& run, const Element<A>& element, Step<A> /*step*/) const {
+    run.first += (element.other == 0 ? A(0) : element.x) * element.other;
+    run.second += element.other;
+  }
+
+  TR_HD void finish(const Columns& columns, int32_t image, int32_t channel, Total total) const {
+    sum[columns.cell(image, channel)] = static_cast<A>(total.first);
+    weight[columns.cell(image, channel)] = static_cast<A>(total.second);
+  }
+};
+
+template <class A>
+struct MomentsReducer : Welford<A> {
+  double *mean, *variance;
+
+  TR_HD void finish(const Columns& columns, int32_t image, int32_t channel, Total total) const {
+    const Total moments = Welford<A>::moments(columns, image, channel, total);
+    mean[columns.cell(image, channel)] = moments.first;
+    variance[columns.cell(image, channel)] = moments.second;
+  }
+};
+
+// A pair is a value and its row. A column of nothing but -inf keeps the initial row, 0.
+template <class A>
+struct MaxReducer : Summing<A> {
+  static constexpr double kInitial = -HUGE_VAL;
+  void* values;
+  int64_t* indices;
+
+  template <class Number>
+  TR_HD static bool beats(Number value, Number best) {
+    return !(value <= best) & !std::isnan(best);
+  }
+
+  TR_HD void add(Pair<A>& run, const Element<A>& element, Step<A> step) const {
+    const bool better = beats(element.x, run.first);
+    run.first = better ? element.x : run.first;
+    run.second = better ? step.row : run.second;
+  }
+
+  TR_HD static Total total(Pair<A> run, int32_t /*count*/, int32_t chunk_start) {
+    return {run.first, static_cast<double>(run.second) + chunk_start};
+  }
+
+  TR_HD static Total merge(Total a, Total b) {
+    return beats(b.first, a.first) || (!beats(a.first, b.first) && b.second < a.second) ? b : a;
+  }
+
+  TR_HD void finish(const Columns& columns, int32_t image, int32_t channel, Total total) const {
+    store_any(values, columns.dtype, columns.cell(image, channel), total.first);
+    indices[columns.cell(image, channel)] = static_cast<int64_t>(total.second);
+  }
+};
+
+template <class A>
+struct AffineFormula {
+  using Wide = A;
+  static constexpr Other kOther = Other::kNone;
+  static constexpr int kTables = 2;
+
+  TR_HD A operator()(const Element<A>& element) const {
+    return element.x * element.constants[0] + element.constants[1];
+  }
+};
+
+struct DivideTask {
+  DivideByPixels p;
+
+  TR_HD void operator()(int32_t image, int32_t channel) const {
+    const int64_t cell = p.columns.cell(image, channel);
+    const double value = load_any(p.columns.x, p.columns.dtype, cell);
+    store_any(p.output, p.columns.dtype, cell, value / p.columns.geometry.images[image].pixels);
+  }
+};
+
+TR_KERNEL(ImageSum) {
+  dispatch_wide(p.columns.dtype, [&]<class A>(A) {
+    if (p.columns.other == nullptr) {
+      reduce_columns(context, p.columns, SumReducer<A, Other::kNone>{{}, p.average, p.sum});
+    } else {
+      reduce_columns(context, p.columns, SumReducer<A, Other::kLikeX>{{}, p.average, p.sum});
+    }
+  });
+}
+
+TR_KERNEL(MaskedSum) {
+  dispatch_wide(p.columns.dtype, [&]<class A>(A) {
+    const MaskedReducer<A> reducer{{}, static_cast<A*>(p.sum), static_cast<A*>(p.weight)};
+    reduce_columns(context, p.columns, reducer);
+  });
+}
+
+TR_KERNEL(ImageMoments) {
+  dispatch_wide(p.columns.dtype, [&]<class A>(A) {
+    reduce_columns(context, p.columns, MomentsReducer<A>{{}, p.mean, p.variance});
+  });
+}
+
+TR_KERNEL(ImageMax) {
+  dispatch_wide(p.columns.dtype, [&]<class A>(A) {
+    reduce_columns(context, p.columns, MaxReducer<A>{{}, p.values, p.indices});
+  });
+}
+
+TR_KERNEL(ImageAffine) {
+  dispatch_wide(p.columns.dtype,
+                [&]<class A>(A) { map_columns(context, p.columns, AffineFormula<A>{}, p.output); });
+}
+
+TR_KERNEL(DivideByPixels) {
+  for_each_item(context, p.columns.geometry.count, p.columns.channels, DivideTask{p});
+}
+
+}  // namespace torchragged

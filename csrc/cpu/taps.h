@@ -1,0 +1,84 @@
+// The CPU loops of common/taps.h.
+//
+// A thread lists the taps of an image's rows and columns once. The loops read only those lists, so
+// they are compiled once for all maps.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "common/taps.h"
+
+namespace torchragged {
+
+template <class A>
+struct Tap {
+  int32_t index;
+  A weight;
+};
+
+template <class A>
+struct AxisTaps {
+  std::vector<Tap<A>> taps;
+  std::vector<int64_t> starts;  // Of each output's taps, and their end.
+
+  const Tap<A>* begin(int32_t o) const { return taps.data() + starts[o]; }
+  const Tap<A>* end(int32_t o) const { return taps.data() + starts[o + 1]; }
+};
+
+// Fills in the list for one dimension of an image.
+template <class List>
+using Lister = std::function<void(int32_t image, int dimension, int32_t in, int32_t out, List&)>;
+
+template <class A, class Map>
+Lister<AxisTaps<A>> tap_lister(const Map& map) {
+  return [&map](int32_t image, int dimension, int32_t in, int32_t out, AxisTaps<A>& list) {
+    const auto axis = map.axis(image, dimension, in, out);
+    list.taps.clear();
+    list.starts.resize(out + 1);
+    for (int32_t o = 0; o < out; ++o) {
+      axis.sources(o, [&](int32_t i, A weight) { list.taps.push_back({i, weight}); });
+      list.starts[o + 1] = static_cast<int64_t>(list.taps.size());
+    }
+  };
+}
+
+template <class A>
+void sum_listed(Context& context, const Mapping& mapping, Dtype dtype,
+                const Lister<AxisTaps<A>>& lister);
+void copy_listed(Context& context, const Mapping& mapping, const AnyElement& fill,
+                 const Lister<std::vector<int32_t>>& lister);
+void max_listed(Context& context, const Mapping& mapping, Dtype dtype,
+                const Lister<AxisTaps<float>>& lister, int32_t* indices);
+void route_listed(Context& context, const Mapping& mapping, Dtype dtype,
+                  const Lister<AxisTaps<float>>& lister, const int32_t* indices, bool transposed);
+
+template <class A, class Map>
+void sum_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& map) {
+  sum_listed<A>(context, mapping, dtype, tap_lister<A>(map));
+}
+
+template <class Map>
+void copy_taps(Context& context, const Mapping& mapping, const AnyElement& fill, const Map& map) {
+  const auto lister = [&](int32_t image, int dimension, int32_t in, int32_t out,
+                          std::vector<int32_t>& sources) {
+    const auto axis = map.axis(image, dimension, in, out);
+    sources.resize(out);
+    for (int32_t o = 0; o < out; ++o) sources[o] = axis.source(o);
+  };
+  copy_listed(context, mapping, fill, lister);
+}
+
+template <class Map>
+void max_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& map,
+              int32_t* indices) {
+  max_listed(context, mapping, dtype, tap_lister<float>(map), indices);
+}
+
+template <bool kTransposed, class Map>
+void route_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& map,
+                const int32_t* indices) {
+  route_listed(context, mapping, dtype, tap_lister<float>(map), indices, kTransposed);
+}
+
+}  // namespace torchragged

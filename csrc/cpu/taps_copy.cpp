@@ -1,0 +1,103 @@
+// Copies of pixels of any type, with neighbours that stay neighbours moved in one piece.
+#include "cpu/strips.h"
+
+namespace torchragged {
+namespace {
+
+// Copies kSize to 2 * kSize bytes in two moves that overlap.
+template <int kSize>
+TR_HD void copy_ends(char* to, const char* from, int64_t bytes) {
+  memcpy(to, from, kSize);
+  memcpy(to + bytes - kSize, from + bytes - kSize, kSize);
+}
+
+// A call of memcpy costs more than moving a pixel of a few channels.
+TR_HD void copy_bytes(char* to, const char* from, int64_t bytes) {
+  if (bytes > 512) {
+    memcpy(to, from, bytes);
+  } else if (bytes >= 32) {
+    for (int64_t done = 0; done + 32 < bytes; done += 32) memcpy(to + done, from + done, 32);
+    memcpy(to + bytes - 32, from + bytes - 32, 32);
+  } else if (bytes >= 16) {
+    copy_ends<16>(to, from, bytes);
+  } else if (bytes >= 8) {
+    copy_ends<8>(to, from, bytes);
+  } else if (bytes >= 4) {
+    copy_ends<4>(to, from, bytes);
+  } else if (bytes >= 2) {
+    copy_ends<2>(to, from, bytes);
+  } else {
+    *to = *from;
+  }
+}
+
+class CopyWorker {
+ public:
+  CopyWorker(const Mapping& mapping, const AnyElement& fill)
+      : mapping_(mapping), pixel_bytes_(int64_t{mapping.channels} * fill.size) {
+    for (int start = 0; start < kFillBytes; start += fill.size) {
+      memcpy(fill_ + start, fill.bytes, fill.size);
+    }
+  }
+
+  void start() {
+    const auto width = static_cast<int32_t>(columns.size());
+    run_ends_.resize(width);
+    for (int32_t x = width - 1; x >= 0; --x) {
+      const bool continues = x + 1 < width && columns[x + 1] == columns[x] + (columns[x] >= 0);
+      run_ends_[x] = continues ? run_ends_[x + 1] : x + 1;
+    }
+    whole_row_ = -1;
+  }
+
+  void run(const Strip& strip) {
+    const int64_t pixel_bytes = pixel_bytes_, row_bytes = strip.target.width * pixel_bytes;
+    char* to = static_cast<char*>(mapping_.output) + strip.output_row() * pixel_bytes;
+    const int32_t source_y = rows[strip.y], first = strip.first, last = strip.last;
+    const int64_t bytes = (last - first) * pixel_bytes;
+    if (source_y < 0) return fill(to + first * pixel_bytes, bytes);
+    // Small pixels are quicker to take from the row above, if that is the same.
+    if (source_y == whole_row_ && rows[strip.y - 1] == source_y && pixel_bytes < 64) {
+      return copy_bytes(to, to - row_bytes, bytes);
+    }
+    if (bytes == row_bytes) whole_row_ = source_y;
+    const char* from =
+        static_cast<const char*>(mapping_.input) + strip.input_row(source_y) * pixel_bytes;
+    const int32_t *sources = columns.data(), *run_ends = run_ends_.data();
+    for (int32_t x = first; x < last;) {
+      const int32_t end = std::min(run_ends[x], last);
+      if (sources[x] < 0) {
+        fill(to + x * pixel_bytes, (end - x) * pixel_bytes);
+      } else {
+        copy_bytes(to + x * pixel_bytes, from + sources[x] * pixel_bytes, (end - x) * pixel_bytes);
+      }
+      x = end;
+    }
+  }
+
+  std::vector<int32_t> rows, columns;
+
+ private:
+  static constexpr int kFillBytes = 256;
+
+  void fill(char* to, int64_t bytes) const {
+    for (int64_t done = 0; done < bytes; done += kFillBytes) {
+      copy_bytes(to + done, fill_, std::min<int64_t>(bytes - done, kFillBytes));
+    }
+  }
+
+  const Mapping& mapping_;
+  int64_t pixel_bytes_;
+  char fill_[kFillBytes];
+  std::vector<int32_t> run_ends_;
+  int32_t whole_row_ = -1;  // The input row that the last whole strip showed.
+};
+
+}  // namespace
+
+void copy_listed(Context& context, const Mapping& mapping, const AnyElement& fill,
+                 const Lister<std::vector<int32_t>>& lister) {
+  for_each_strip<CopyWorker>(context, mapping, lister, fill);
+}
+
+}  // namespace torchragged

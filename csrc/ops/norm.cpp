@@ -1,0 +1,110 @@
+#include "common/norm.h"
+
+#include <array>
+
+#include "ops/columns.h"
+
+namespace torchragged {
+namespace {
+
+using ThreeTensors = std::tuple<Tensor, Tensor, Tensor>;
+
+// The layer of one call. Without sizes, all rows are one image, whose table lives here.
+class NormCall {
+ public:
+  NormCall(const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias,
+           const OptionalTensor& sizes, int64_t groups, double eps, int64_t activation)
+      : call("normalize", x) {
+    layer.columns = read_columns(call, sizes ? call.geometry(*sizes, x.size(0)) : whole(x.size(0)));
+    const int32_t channels = call.channels();
+    call.check(groups >= 1 && channels % groups == 0, channels, " channels do not split into ",
+               groups, " groups");
+    call.check(eps >= 0, "eps must not be negative, got ", eps);
+    layer.weight = call.read("weight", weight, {channels}, wide_type(layer.columns));
+    layer.bias = call.read("bias", bias, {channels}, wide_type(layer.columns));
+    layer.groups = static_cast<int32_t>(groups);
+    layer.eps = eps;
+    layer.activation = call.activation(activation);
+  }
+
+  Ints per_group() const { return {layer.columns.geometry.count, layer.groups}; }
+
+  Call call;
+  NormLayer layer{};
+
+ private:
+  Geometry whole(int64_t rows) {
+    call.check(rows >= 1 && rows <= kMaxPixels, "expected 1 to ", kMaxPixels, " pixels, got ",
+               rows);
+    const auto pixels = static_cast<int32_t>(rows);
+    table_ = {Image{1, pixels, 0, pixels}, Image{0, 0, pixels, 0}};
+    return {call.upload(table_.data(), 2), table_.data(), 1, pixels};
+  }
+
+  std::array<Image, 2> table_{};
+};
+
+const double* read_doubles(Call& call, const char* name, const Tensor& tensor, const Ints& shape) {
+  return static_cast<const double*>(call.read(name, tensor, shape, ScalarType::Double));
+}
+
+ThreeTensors normalize(const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias,
+                       const OptionalTensor& sizes, int64_t groups, double eps,
+                       int64_t activation) {
+  NormCall norm(x, weight, bias, sizes, groups, eps, activation);
+  Tensor output = norm.call.allocate(per_pixel(norm.layer.columns));
+  Tensor mean = norm.call.allocate(norm.per_group(), ScalarType::Double);
+  Tensor variance = norm.call.allocate(norm.per_group(), ScalarType::Double);
+  norm.call.run(NormForward{norm.layer, output.data_ptr(), static_cast<double*>(mean.data_ptr()),
+                            static_cast<double*>(variance.data_ptr())});
+  return {output, mean, variance};
+}
+
+ThreeTensors normalize_backward(const Tensor& grad, const Tensor& mean, const Tensor& variance,
+                                bool needs_input_grad, const Tensor& x,
+                                const OptionalTensor& weight, const OptionalTensor& bias,
+                                const OptionalTensor& sizes, int64_t groups, double eps,
+                                int64_t activation) {
+  NormCall norm(x, weight, bias, sizes, groups, eps, activation);
+  Call& call = norm.call;
+  Columns& columns = norm.layer.columns;
+  columns.other = call.read("grad", grad, per_pixel(columns));
+  Tensor input_grad = call.allocate({needs_input_grad ? x.size(0) : 0, columns.channels});
+  Tensor weight_grad = call.allocate(per_image(columns), wide_type(columns));
+  Tensor bias_grad = call.allocate(per_image(columns), wide_type(columns));
+  call.run(NormBackward{norm.layer, read_doubles(call, "mean", mean, norm.per_group()),
+                        read_doubles(call, "variance", variance, norm.per_group()),
+                        needs_input_grad ? input_grad.data_ptr() : nullptr, weight_grad.data_ptr(),
+                        bias_grad.data_ptr()});
+  return {input_grad, weight_grad, bias_grad};
+}
+
+void update_running_stats(const Tensor& running_mean, const Tensor& running_var, const Tensor& mean,
+                          const Tensor& var, int64_t pixels, double momentum) {
+  check(running_mean.defined() && running_mean.dim() == 1,
+        "update_running_stats: running_mean must have one dimension");
+  Call call("update_running_stats", torch::stable::unsqueeze(running_mean, 0));
+  const int32_t channels = call.channels();
+  call.expect("running_var", running_var, {channels});
+  call.check(pixels > 1, "an unbiased variance needs more than 1 value per channel, got ", pixels);
+  call.run(RunningStats{running_mean.data_ptr(), running_var.data_ptr(), running_mean.stride(0),
+                        running_var.stride(0), call.dtype(),
+                        read_doubles(call, "mean", mean, {1, channels}),
+                        read_doubles(call, "var", var, {1, channels}), channels, momentum,
+                        static_cast<double>(pixels) / static_cast<double>(pixels - 1)});
+}
+
+}  // namespace
+
+#define TR_NORM_SIGNATURE                                                          \
+  "Tensor x, Tensor? weight, Tensor? bias, Tensor? sizes, int groups, float eps, " \
+  "int activation) -> (Tensor, Tensor, Tensor)"
+
+TR_OP(normalize, "(" TR_NORM_SIGNATURE)
+TR_OP(normalize_backward,
+      "(Tensor grad, Tensor mean, Tensor variance, bool needs_input_grad, " TR_NORM_SIGNATURE)
+TR_OP(update_running_stats,
+      "(Tensor(a!) running_mean, Tensor(b!) running_var, Tensor mean, Tensor var, SymInt pixels, "
+      "float momentum) -> ()")
+
+}  // namespace torchragged
