@@ -1,3 +1,7 @@
 """Batch images of different sizes without resizing, cropping or padding."""
 
-from torchragged import _backends  # noqa: F401
+from torchragged import nn, overrides  # noqa: F401
+from torchragged._per_image import per_image
+from torchragged.batch import RaggedBatch, _rebuild_batch  # noqa: F401
+
+__all__ = ["RaggedBatch", "nn", "per_image"]

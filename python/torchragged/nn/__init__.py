@@ -1,0 +1,6 @@
+"""Fused layers. Each takes a RaggedBatch or a plain [N, C, H, W] tensor."""
+
+from torchragged.nn import functional
+from torchragged.nn.layers import Conv2d, GlobalAvgPool2d, SampleNorm
+
+__all__ = ["Conv2d", "GlobalAvgPool2d", "SampleNorm", "functional"]

@@ -1,0 +1,18 @@
+"""From torch's functions to our ops, a file per family. Importing this fills the tables."""
+
+from torchragged.overrides import (  # noqa: F401
+    attributes,
+    autograd,
+    channels,
+    conv,
+    creation,
+    indexing,
+    loss,
+    norm,
+    pointwise,
+    pool,
+    reduce,
+    resample,
+    sizes,
+    views,
+)
