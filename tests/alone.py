@@ -77,7 +77,7 @@ def check_alone(function, *operands, device="cpu", dtype=torch.float64, toleranc
 
 
 def assert_gradients_close(actual, expected, tolerance=None):
-    """A gradient that is zero in theory, such as a bias's before a norm, has no scale of its own."""
+    """A gradient that is zero in theory, as a bias has before a norm, has no scale of its own."""
     if expected:
         floor = 1e-3 * max(grad.abs().max() for grad in expected).reshape(1).cpu()
         for got, wanted in zip(actual, expected, strict=True):

@@ -70,14 +70,17 @@ F.layer_norm(x, x.shape[2:]), F.batch_norm(x, c.flatten(), c.flatten().abs())
 """
 SPATIAL = """
 F.max_pool2d(x, 2), F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x, 2, (1, 3), 1, 2, True)
-F.max_pool2d(x[:, 0], 3, 1), F.avg_pool2d(x, 2, ceil_mode=True), F.avg_pool2d(x, 3, 2, 1, True, False)
+F.max_pool2d(x[:, 0], 3, 1), F.avg_pool2d(x, 2, ceil_mode=True)
+F.avg_pool2d(x, 3, 2, 1, True, False)
 F.avg_pool2d(x, (2, 3), 3, 1, True), F.avg_pool2d(x, 3, 1, 1, divisor_override=2)
 F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (3, 7)), F.adaptive_avg_pool2d(x, (None, 2))
 F.adaptive_max_pool2d(x, 1), F.adaptive_max_pool2d(x, (2, 3)), F.adaptive_avg_pool2d(x, (h // 2, w))
 F.avg_pool2d(x, x.shape[2:]), F.max_pool2d(x, (h, w)), F.avg_pool2d(x, (h // 2, 3), ceil_mode=True)
 F.max_pool2d(x, (h, 1), (1, 1)), F.max_pool2d(x, 3, 2, (h % 2, w % 2))
-F.pad(x, (1, 2, 0, 3)), F.pad(x, (-1, 2, 1, -2), value=-math.inf), F.pad(x, (1, 1)), F.pad(k, (1, 0))
-F.pad(x, (3, 2, 1, 0), "reflect"), F.pad(x, (5, -1, 2, 2), "replicate"), F.pad(x, (1,) * 4, "circular")
+F.pad(x, (1, 2, 0, 3)), F.pad(x, (-1, 2, 1, -2), value=-math.inf), F.pad(x, (1, 1))
+F.pad(k, (1, 0))
+F.pad(x, (3, 2, 1, 0), "reflect"), F.pad(x, (5, -1, 2, 2), "replicate")
+F.pad(x, (1,) * 4, "circular")
 F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 2, 2, 1)), F.pad(x, (0, -w % 4, 0, -h % 4), "reflect")
 F.pad(x, (0, (8 - w % 8) % 8, 0, math.ceil(h / 8) * 8 - h))[..., :h, :w] + y
 x[:, :, 1:, :-1], x[..., ::2, 1::3], x[:, 1:, h // 2 :, : w - 1], k[:, -3:], x[..., :100, -100:]
@@ -87,13 +90,15 @@ F.interpolate(x, scale_factor=1.5, mode="bilinear"), F.interpolate(x, (3, 8), mo
 F.interpolate(x, scale_factor=1.5, mode="bilinear", recompute_scale_factor=True)
 F.interpolate(x, scale_factor=0.7, mode="bicubic", align_corners=True), F.interpolate(x, 6)
 F.interpolate(F.max_pool2d(x, 2), y.shape[-2:], mode="bilinear", align_corners=True) + y
-F.interpolate(s, (h, w), mode="bilinear") + y, F.interpolate(s, x.size()[2:]), F.interpolate(x, (h * 2, 3))
+F.interpolate(s, (h, w), mode="bilinear") + y, F.interpolate(s, x.size()[2:])
+F.interpolate(x, (h * 2, 3))
 F.interpolate(F.adaptive_avg_pool2d(x, 3), size=(h, w), mode="bicubic", align_corners=False)
 F.interpolate(x, scale_factor=0.5, mode="area"), F.adaptive_avg_pool2d(s, (h, w))
 F.pixel_shuffle(x, 2), F.pixel_unshuffle(F.interpolate(x, scale_factor=3), 3)
 F.conv2d(x, kernel, padding="same"), F.conv2d(x, kernel, None, 2, "valid")
 F.conv2d(x, kernel[:, :2], c.flatten(), (2, 1), (1, 2), (1, 2), 2), F.conv_transpose2d(x, kernel)
-F.conv_transpose2d(x, kernel[:, :2], c.flatten(), 2, 1, 1, 2), F.conv_transpose2d(x, kernel, None, 1, 0, 1, 1, 2)
+F.conv_transpose2d(x, kernel[:, :2], c.flatten(), 2, 1, 1, 2)
+F.conv_transpose2d(x, kernel, None, 1, 0, 1, 1, 2)
 F.conv_transpose2d(x, kernel, stride=2, output_padding=(h % 2, w % 2))
 """
 LOSSES = """
