@@ -9,7 +9,7 @@ string(REGEX MATCHALL "[0-9]+" known "${known}")
 cuda_target_flags(target_flags "${TORCH_CUDA_ARCH_LIST}" "${known}")
 message(STATUS "torchragged: CUDA targets ${target_flags}")
 
-file(GLOB sources CONFIGURE_DEPENDS *.cu)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu)
 add_library(torchragged_cuda MODULE ${sources} runtime.cpp)
 set_source_files_properties(runtime.cpp PROPERTIES LANGUAGE CUDA)
 set_target_properties(torchragged_cuda PROPERTIES

@@ -8,6 +8,7 @@
 #include "cuda/card.h"
 
 #define TR_DEVICE __device__ __forceinline__
+#define TR_DEVICE_CALL __device__ __noinline__
 
 namespace torchragged {
 

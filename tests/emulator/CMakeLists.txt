@@ -31,5 +31,5 @@ function(add_emulated_library name)
   endif()
 endfunction()
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS ${csrc}/cuda/*.cu)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${csrc}/cuda/*.cu)
 add_emulated_library(kernels ${kernel_sources})

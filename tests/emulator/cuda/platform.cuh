@@ -9,9 +9,9 @@
 #define __device__
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __noinline__ __attribute__((noinline))
 // NOLINTEND(bugprone-reserved-identifier)
 #define TR_DEVICE inline
+#define TR_DEVICE_CALL __attribute__((noinline))
 
 namespace torchragged {
 

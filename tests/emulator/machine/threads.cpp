@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "machine/fiber.h"
+#include "machine/matrix.h"
 #include "machine/memory.h"
 #include "machine/traffic.h"
 
@@ -76,6 +77,8 @@ void expect_nobody_at(const Meeting& meeting) {
     launch->call(launch->body);
     expect_nobody_at(launch->warp);
     expect_nobody_at(launch->block);
+    expect_no_running_copy();
+    expect_no_running_product();
     if (++launch->finished < launch->threads) {
       pass_to(launch->turn + 1);
     } else {
@@ -128,6 +131,7 @@ void run_grid(const Context& context, const char* signature, const LaunchShape& 
   gridDim = {static_cast<unsigned>(x), static_cast<unsigned>(y), static_cast<unsigned>(z)};
   blockDim = {static_cast<unsigned>(shape.threads), 1, 1};
   for (int thread = 0; thread < shape.threads; ++thread) fibers[thread].restart(thread_main);
+  reset_products();
   begin_traffic(context.option("emulator_recording") != 0, name, shape);
   for (int64_t turn = 0; turn < x * y * z; ++turn) {
     const int64_t block = running.reversed ? x * y * z - 1 - turn : turn;

@@ -1,0 +1,157 @@
+// Which source pixels each row of an implicit matrix product reads.
+//
+// In the forward pass a row is an output pixel. In the input gradient the input is cut into cells
+// of stride x stride pixels, and a row is one pixel of a cell. Pixels at the same place in their
+// cells, a phase, meet the same few taps, so each phase is a small convolution of stride 1.
+#pragma once
+
+#include <bit>
+
+#include "common/geometry.h"
+#include "cuda/device.cuh"
+
+namespace torchragged::conv {
+
+// Divides numbers from 0 to 2^31 by a multiplication.
+struct Divider {
+  int divisor, shift;
+  uint32_t multiplier;
+
+  Divider() = default;
+  explicit Divider(int value)
+      : divisor(value),
+        shift(31 + static_cast<int>(std::bit_width(value - 1u))),
+        multiplier(ceil_div<uint64_t>(uint64_t{1} << shift, value)) {}
+
+  TR_DEVICE int quotient(uint32_t number) const {
+    return static_cast<int>(uint64_t{number} * multiplier >> shift);
+  }
+};
+
+// Moves on from `image` to the image that holds `row`.
+TR_DEVICE int seek(const Geometry& geometry, int image, int row) {
+  return row < geometry.images[image + 1].offset ? image : geometry.find(row);
+}
+
+// The longest side of a kernel that `Reach` can describe.
+constexpr int kMaxGatherKernel = 127;
+
+// A phase's taps along one axis. Tap t of cell c reads the source at c * scale + origin + t *
+// spacing. In the input gradient its weight is number first - t * period.
+struct Taps {
+  int phase, count, origin, first;
+};
+
+struct Axis {
+  WindowAxis window;
+  int scale, phases, period;
+  Divider spacing;
+
+  template <bool kInputGrad>
+  TR_DEVICE Taps taps(int phase) const {
+    return kInputGrad ? taps_of_phase(phase) : Taps{0, window.kernel, -window.before, 0};
+  }
+
+  TR_DEVICE Taps taps_of_phase(int phase) const {
+#pragma unroll 1
+    for (int tap = window.kernel - 1; tap >= 0; --tap) {
+      const int shifted = phase + window.before - tap * window.dilation;
+      if (shifted % window.stride == 0) {
+        return {phase, tap / period + 1, shifted / window.stride, tap};
+      }
+    }
+    return {phase, 0, 0, 0};
+  }
+
+  // Two bytes: 128 - the first tap inside the source, and 127 + the first one past it.
+  TR_DEVICE uint32_t bounds(int start, int size, int count) const {
+    const auto taps_below = [&](int limit) {
+      return min(spacing.quotient(max(limit - start, 0) + spacing.divisor - 1), count);
+    };
+    return (128 - taps_below(0)) | (127 + taps_below(size)) << 8;
+  }
+};
+
+// A row's window.
+struct alignas(16) Reach {
+  uint32_t pixel;  // Of its first tap. That may lie anywhere, so sums wrap round to the true pixel.
+  uint32_t width;
+  uint32_t bounds;  // Axis::bounds of y and of x.
+  int destination;  // The pixel that it writes, or -1.
+
+  TR_DEVICE static Reach none() { return {0, 0, 0, -1}; }
+};
+
+// A place along the flattened (tap y, tap x, channel) axis.
+struct Cursor {
+  int y, x, channel;
+
+  TR_DEVICE static Cursor at(unsigned index, unsigned taps_x, const Divider& channels) {
+    const unsigned tap = channels.quotient(index), y = tap / taps_x;
+    return {static_cast<int>(y), static_cast<int>(tap - y * taps_x),
+            static_cast<int>(index - tap * channels.divisor)};
+  }
+
+  TR_DEVICE void advance(const Cursor& step, int taps_x, int channels) {
+    y += step.y, x += step.x, channel += step.channel;
+    if (channel >= channels) channel -= channels, ++x;
+    if (x >= taps_x) x -= taps_x, ++y;
+  }
+};
+
+// What a cursor adds to any row's Reach.
+struct Tap {
+  uint32_t code;  // Leaves the top bit of all four bytes of `bounds` set if the tap is inside.
+  uint32_t rows;
+  uintptr_t address;
+};
+
+struct Gather {
+  Geometry source, cells;
+  const Image* destination;
+  Axis y, x;
+  uintptr_t data;
+  int pitch;         // The bytes of a source pixel.
+  Divider channels;  // Of one group, as they lie in `data`.
+
+  TR_HD int phases() const { return y.phases * x.phases; }
+
+  template <bool kInputGrad>
+  TR_DEVICE Reach reach(int image, int row, const Taps& taps_y, const Taps& taps_x) const {
+    const Image grid = cells.images[image], from = source.images[image];
+    const unsigned cell = row - grid.offset;
+    const int cell_y = cell / grid.width, cell_x = cell - cell_y * grid.width;
+    if constexpr (kInputGrad) {
+      const Image to = destination[image];
+      const int to_y = cell_y * y.window.stride + taps_y.phase;
+      const int to_x = cell_x * x.window.stride + taps_x.phase;
+      if (to_y >= to.height || to_x >= to.width) return Reach::none();
+      row = to.offset + to_y * to.width + to_x;
+    }
+    const int top = cell_y * y.scale + taps_y.origin, left = cell_x * x.scale + taps_x.origin;
+    const uint32_t width = from.width;
+    return {from.offset + top * width + left, width,
+            y.bounds(top, from.height, taps_y.count) | x.bounds(left, from.width, taps_x.count)
+                                                           << 16,
+            row};
+  }
+
+  // A cursor past the last tap is outside for every row.
+  template <class T>
+  TR_DEVICE Tap tap(const Cursor& cursor, int group) const {
+    const uint32_t tap_y = min(cursor.y, kMaxGatherKernel), tap_x = cursor.x;
+    const int64_t column = int64_t{cursor.x * x.spacing.divisor} * pitch;
+    return {tap_y * (1u - (1u << 8)) + tap_x * ((1u << 16) - (1u << 24)), tap_y * y.spacing.divisor,
+            data + column + (group * channels.divisor + cursor.channel) * unsigned{sizeof(T)}};
+  }
+
+  TR_DEVICE static bool inside(const Reach& reach, const Tap& tap) {
+    return (~(reach.bounds + tap.code) & 0x80808080u) == 0;
+  }
+
+  TR_DEVICE uintptr_t address(const Reach& reach, const Tap& tap) const {
+    return tap.address + int64_t{static_cast<int>(reach.pixel + tap.rows * reach.width)} * pitch;
+  }
+};
+
+}  // namespace torchragged::conv

@@ -1,0 +1,163 @@
+// The copies that fill one operand of a stage, a step further along the summed axis at each call.
+#pragma once
+
+#include "cuda/conv/gather.cuh"
+#include "cuda/conv/tile.cuh"
+#include "cuda/ptx.cuh"
+
+namespace torchragged::conv {
+
+// One copy moves 16 bytes past L1, or for a stem one pixel of 4 channels, which its neighbours'
+// windows find in L1 again.
+template <class T, bool kStem>
+struct Unit {
+  using Element = T;
+  static constexpr int kElements = kStem ? 4 : kPackSize<T>, kBytes = kElements * sizeof(T);
+
+  TR_DEVICE static void copy(int offset, uintptr_t source, bool valid) {
+    copy_async<kBytes, kStem>(offset, source, valid);
+  }
+};
+
+// Shares out an operand's units. Neighbouring threads fill a row of a panel, and each thread does
+// so in a few rows of every panel.
+template <class Layout, class Unit, int kThreads>
+struct Share {
+  static constexpr int kLanes = Layout::kPitch / Unit::kBytes, kRowsAtOnce = kThreads / kLanes;
+  static constexpr int kRows = Layout::kRows / kRowsAtOnce;
+  static constexpr int kPanelElements = kLanes * Unit::kElements;
+  // Rows that lie along the summed axis are neighbours, so that they belong to one tap.
+  static constexpr int kRowStep = Layout::kAlongDepth ? kRowsAtOnce : 1;
+  static_assert(kRows >= 1 && Layout::kRows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
+
+  TR_DEVICE static int row() { return threadIdx.x / kLanes * (Layout::kAlongDepth ? 1 : kRows); }
+  TR_DEVICE static int element() { return threadIdx.x % kLanes * Unit::kElements; }
+
+  TR_DEVICE static int offset(int i, int panel = 0) {
+    const int byte = threadIdx.x % kLanes * Unit::kBytes;
+    if constexpr (Layout::kAlongDepth) {
+      return Layout::offset(row(), byte) + i * kRowStep * Layout::kPitch;
+    } else {
+      return Layout::offset(row() + i, byte) + panel * Layout::kPanelBytes;
+    }
+  }
+
+  // Copies this thread's part of a plain matrix, of which `rows` by `elements` are left from
+  // `address` on.
+  TR_DEVICE static void copy(int base, uintptr_t address, int64_t pitch, int rows, int elements) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+      for (int panel = 0; panel < Layout::kPanels; ++panel) {
+        Unit::copy(base + offset(i, panel), address + panel * Layout::kPitch,
+                   i * kRowStep < rows && panel * kPanelElements < elements);
+      }
+      address += kRowStep * pitch;
+    }
+  }
+};
+
+// A thread's place among the taps and channels of a phase, which moves kDepth elements a step.
+template <int kDepth>
+struct Walk {
+  int taps_x;
+  Cursor cursor, step;
+
+  TR_DEVICE Walk(const Gather& gather, const Taps& x, int start)
+      : taps_x(max(x.count, 1)),
+        cursor(Cursor::at(start, taps_x, gather.channels)),
+        step(Cursor::at(kDepth, taps_x, gather.channels)) {}
+
+  TR_DEVICE void advance(const Gather& gather) {
+    cursor.advance(step, taps_x, gather.channels.divisor);
+  }
+};
+
+// The left operand of the forward pass and the input gradient: fixed pixels, moving taps.
+template <class Layout, class Unit, int kThreads>
+struct WindowLoader {
+  using T = typename Unit::Element;
+  using Mine = Share<Layout, Unit, kThreads>;
+  Walk<Layout::kRowBytes / sizeof(T)> walk;
+  Reach reaches[Mine::kRows];
+
+  TR_DEVICE WindowLoader(const Gather& gather, const Taps& x, Shared<Reach> table)
+      : walk(gather, x, Mine::element()) {
+#pragma unroll
+    for (int i = 0; i < Mine::kRows; ++i) reaches[i] = table.load(Mine::row() + i * Mine::kRowStep);
+  }
+
+  TR_DEVICE void fetch(const Gather& gather, int group, int base) {
+    const Tap tap = gather.tap<T>(walk.cursor, group);
+#pragma unroll
+    for (int i = 0; i < Mine::kRows; ++i) {
+      Unit::copy(base + Mine::offset(i), gather.address(reaches[i], tap),
+                 Gather::inside(reaches[i], tap));
+    }
+    walk.advance(gather);
+  }
+};
+
+// Weights as [group][out channel][tap y][tap x][in channel], where both counts may be padded.
+struct Filters {
+  uintptr_t data;
+  int outputs, inputs;  // Of one group.
+  int depth;            // Taps times inputs.
+};
+
+// The right operand of the forward pass: each output channel's filter is a row.
+template <class Layout, class Unit, int kThreads>
+struct FilterLoader {
+  using T = typename Unit::Element;
+  using Mine = Share<Layout, Unit, kThreads>;
+  uintptr_t address;
+  int rows, elements;
+
+  TR_DEVICE FilterLoader(const Gather&, const Filters& filters, const Taps&, const Taps&, int group,
+                         int column)
+      : rows(filters.outputs - column - Mine::row()), elements(filters.depth - Mine::element()) {
+    const int64_t filter = group * filters.outputs + column + Mine::row();
+    address = filters.data + (filter * filters.depth + Mine::element()) * sizeof(T);
+  }
+
+  TR_DEVICE void fetch(const Gather&, const Filters& filters, int base) {
+    Mine::copy(base, address, int64_t{filters.depth} * sizeof(T), rows, elements);
+    address += Layout::kRowBytes;
+    elements -= Layout::kRowBytes / sizeof(T);
+  }
+};
+
+// The right operand of the input gradient, from the same weights: each (tap, output channel) is a
+// row of input channels, and the phase's taps run backwards.
+template <class Layout, class Unit, int kThreads>
+struct ReversedFilterLoader {
+  using T = typename Unit::Element;
+  using Mine = Share<Layout, Unit, kThreads>;
+  static_assert(Unit::kElements % Mine::kRows == 0, "a thread's rows must belong to one tap");
+  Walk<Layout::kRows> walk;
+  uintptr_t first_tap;
+  int taps_y, elements;
+
+  TR_DEVICE ReversedFilterLoader(const Gather& gather, const Filters& filters, const Taps& y,
+                                 const Taps& x, int group, int column)
+      : walk(gather, x, Mine::row()),
+        taps_y(x.count == 0 ? 0 : y.count),
+        elements(filters.inputs - column - Mine::element()) {
+    const int within = (y.first * gather.x.window.kernel + x.first) * filters.inputs + column;
+    const int64_t filter = int64_t{group} * filters.outputs;
+    first_tap = filters.data + (filter * filters.depth + within + Mine::element()) * sizeof(T);
+  }
+
+  TR_DEVICE void fetch(const Gather& gather, const Filters& filters, int base) {
+    const auto [y, x, channel] = walk.cursor;
+    // Unsigned, since a cursor past the end may overflow; nothing is read there.
+    const uint32_t taps_back =
+        y * (1u * gather.y.period * gather.x.window.kernel) + x * (1u * gather.x.period);
+    const int64_t element = int64_t{channel} * filters.depth - taps_back * filters.inputs;
+    Mine::copy(base, first_tap + element * sizeof(T), int64_t{filters.depth} * sizeof(T),
+               y < taps_y ? Mine::kRows : 0, elements);
+    walk.advance(gather);
+  }
+};
+
+}  // namespace torchragged::conv

@@ -1,0 +1,76 @@
+// Stands in for csrc/cuda/ptx.cuh, which documents these functions.
+#pragma once
+
+#include "cuda/platform.cuh"
+
+namespace torchragged {
+
+constexpr bool kTargetHasWgmma = true;
+
+template <class T>
+constexpr Dtype kDtypeOf = std::is_same_v<T, Half>       ? Dtype::kFloat16
+                           : std::is_same_v<T, BFloat16> ? Dtype::kBFloat16
+                                                         : Dtype::kFloat32;
+
+inline uint32_t shared_address(int offset) { return emulator::kSharedBase + offset; }
+
+// The source is read here, where AddressSanitizer sees it.
+template <int kBytes, bool kThroughL1>
+TR_DEVICE_CALL void copy_async(int offset, uintptr_t source, bool valid,
+                               Site site = Site::current()) {
+  struct {
+    char bytes[kBytes];
+  } data{};
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the instruction takes a number.
+  const auto* address = reinterpret_cast<const decltype(data)*>(valid ? source : 0);
+  emulator::touch_global(address, valid ? kBytes : 0, site);
+  if (valid) data = *address;
+  emulator::start_copy(offset, &data, kBytes, site);
+}
+
+inline void commit_copies() { emulator::commit_copies(); }
+
+template <int kPending>
+void wait_copies() {
+  emulator::wait_copies(kPending);
+}
+
+template <bool kTranspose>
+void load_matrices(uint32_t (&to)[4], int offset, Site site = Site::current()) {
+  emulator::load_matrices(to, offset, kTranspose, site);
+}
+
+// To nearest, with ties away from zero.
+inline uint32_t round_to_tf32(uint32_t bits) {
+  const bool is_nan = (bits & 0x7fffffffu) > 0x7f800000u;
+  return (is_nan ? 0x7fffffffu : bits + 0x1000u) & ~0x1fffu;
+}
+
+template <class T>
+void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
+         Site site = Site::current()) {
+  emulator::mma(kDtypeOf<T>, sums, a, b0, b1, site);
+}
+
+inline void trap() { __builtin_trap(); }
+
+inline void fence_async_proxy() { emulator::fence_async_proxy(); }
+
+template <int kCount>
+void begin_wgmma(float (&)[kCount][4], Site site = Site::current()) {
+  emulator::begin_wgmma(site);
+}
+
+inline void commit_wgmma(Site site = Site::current()) { emulator::commit_wgmma(site); }
+
+template <int kPending, int kCount>
+void wait_wgmma(float (&)[kCount][4], Site site = Site::current()) {
+  emulator::wait_wgmma(kPending, site);
+}
+
+template <class T, bool kTransposeB, int kCount>
+void wgmma(float (&sums)[kCount][4], uint64_t a, uint64_t b, Site site = Site::current()) {
+  emulator::wgmma(kDtypeOf<T>, sums[0], 8 * kCount, a, b, kTransposeB, site);
+}
+
+}  // namespace torchragged
