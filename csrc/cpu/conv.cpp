@@ -74,12 +74,12 @@ Pass backward_pass(const ConvInputGrad& p) {
 
 void convolve(Context& context, const Pass& pass) {
   if (pass.dtype == Dtype::kFloat64) return convolve_direct<double>(context, pass);
-  convolve_direct<float>(context, pass);
+  if (!convolve_winograd(context, pass)) convolve_direct<float>(context, pass);
 }
 
 void weight_grad(Context& context, const WeightPass& p) {
   if (p.pass.dtype == Dtype::kFloat64) return weight_grad_direct<double>(context, p);
-  weight_grad_direct<float>(context, p);
+  if (!weight_grad_winograd(context, p)) weight_grad_direct<float>(context, p);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // The weight gradient as a matrix product that sums over output pixels.
-//
-// A job is a block of the gradient over a part of the pixels. Parts are added in a fixed order.
+#include "cpu/conv_depthwise.h"
 #include "cpu/conv_gather.h"
+#include "cpu/conv_weights.h"
 
 namespace torchragged::conv {
 namespace {
@@ -9,61 +9,39 @@ namespace {
 constexpr int64_t kBlockBytes = 192 << 10;
 constexpr int64_t kChunkPixels = 192;
 
-// All taps for some inputs and outputs of one group, summed as [tap][input][output].
-struct Block {
-  int64_t group, input, inputs, output, outputs;
-};
-
 template <class A>
 struct Plan {
-  static constexpr int64_t kUnit = kPanelVectors * kLanes<A>;
-
-  Plan(Context& context, const WeightPass& p) : p(p), pass(p.pass) {
-    const int64_t taps = pass.taps(), columns = round_up(pass.outputs, kLanes<A>);
-    const double weights = static_cast<double>(taps) * pass.in_channels() * columns;
-    threads = useful_threads(context, (pass.to.pixels + kRowUnit) * weights);
-    output_splits = ceil_div<int64_t>(pass.outputs, 128);
-    pitch = std::min(ceil_div(ceil_div(pass.outputs, kUnit), output_splits) * kUnit, columns);
-    const int64_t room = std::max<int64_t>(kBlockBytes / sizeof(A) / taps / pitch, kRowUnit);
-    input_splits = ceil_div(pass.inputs, round_up(room, kRowUnit));
-    block_inputs =
-        std::min(ceil_div(ceil_div(pass.inputs, kRowUnit), input_splits) * kRowUnit, pass.inputs);
-    block_size = taps * block_inputs * pitch;
-    blocks = pass.groups * input_splits * output_splits;
-    chunk = std::min<int64_t>(kChunkPixels, pass.to.pixels);
-    parts = threads == 1 ? 1
-                         : std::min(ceil_div(8 * threads, blocks),
-                                    ceil_div<int64_t>(pass.to.pixels, 2 * chunk));
-    if (parts > 1) partial_sums = context.scratch<A>(blocks * parts * block_size);
-  }
-
-  Block block(int64_t index) const {
-    const int64_t column = index % output_splits, row = index / output_splits % input_splits;
-    const int64_t input = part_begin(pass.inputs, input_splits, row, kRowUnit);
-    const int64_t output = part_begin(pass.outputs, output_splits, column, kUnit);
-    return {index / output_splits / input_splits, input,
-            part_begin(pass.inputs, input_splits, row + 1, kRowUnit) - input, output,
-            part_begin(pass.outputs, output_splits, column + 1, kUnit) - output};
-  }
-
-  void write(const Block& block, const A* sums) const {
-    const Phase& phase = pass.phases[0];
-    const int64_t first = block.group * pass.weight_group + block.input * pass.weight_in +
-                          block.output * pass.weight_out;
-    for (int64_t tap = 0; tap < phase.taps(); ++tap) {
-      const int64_t offset = first + phase.weight_offset(tap / phase.x.taps, tap % phase.x.taps);
-      for (int64_t in = 0; in < block.inputs; ++in, sums += pitch) {
-        write_elements(pass.dtype, sums, block.outputs, p.weight_grad, offset + in * pass.weight_in,
-                       pass.weight_out);
-      }
-    }
+  Plan(Context& context, const WeightPass& p) : p(p), depthwise(is_depthwise(p.pass)) {
+    const Pass& pass = p.pass;
+    const int64_t pixels = pass.to.pixels, taps = pass.taps();
+    const int64_t columns = depthwise ? pass.outputs : round_up(pass.outputs, kLanes<A>);
+    threads = useful_threads(
+        context, static_cast<double>(pixels + kRowUnit) * taps * pass.in_channels() * columns);
+    const int64_t room = kBlockBytes / sizeof(A) / taps;
+    const int64_t widest = depthwise ? 1024 : taps == 1 ? 256 : 128;
+    // Neighbouring groups share cache lines and pages, so a block takes several where it can.
+    const int64_t groups =
+        columns == pass.outputs ? std::min(room / pass.inputs, widest) / columns : 1;
+    blocks = {Split::by_size(pass.groups, groups, depthwise ? kLanes<A> : 1),
+              Split::by_size(pass.inputs, std::min<int64_t>(room / std::min(columns, widest), 512),
+                             2 * kRowUnit),
+              Split::by_size(pass.outputs, widest, kPanelWidth<A>)};
+    // A narrow 1x1 layer waits for memory; a wide one, for a cache that its long rows crowd.
+    streams =
+        taps == 1 && pass.from.pixels == pixels && blocks.count() <= 2 && !is_narrow(pass.dtype);
+    compact = !streams && pass.inputs % 128 == 0 && pass.outputs >= 128;
+    chunk = std::min(compact ? kChunkPixels / 2 : kChunkPixels, pixels);
+    const int64_t pieces =
+        std::min(ceil_div(8 * threads, blocks.count()), ceil_div(pixels, 2 * chunk));
+    parts = Split(pixels, threads == 1 ? 1 : pieces);
   }
 
   const WeightPass& p;
-  const Pass& pass;
-  int64_t threads, input_splits, output_splits, block_inputs, pitch, block_size, blocks, chunk,
-      parts;
-  A* partial_sums = nullptr;
+  bool depthwise, streams, compact;
+  int64_t threads, chunk;
+  Blocks blocks;
+  Split parts;
+  const WeightSums<A>* sums = nullptr;
 };
 
 template <class A>
@@ -71,75 +49,132 @@ class Worker {
  public:
   Worker(const Plan<A>& plan, Arena& arena)
       : plan_(plan),
-        pass_(plan.pass),
-        gather_(pass_, plan.chunk, plan.block_inputs, arena),
-        panel_(arena.take<A>(plan.chunk * kMaxPanelVectors * kLanes<A>)),
-        sums_(arena.take<A>(plan.parts == 1 ? plan.block_size : 0)) {}
+        pass_(plan.p.pass),
+        pitch_(plan.sums->pitch()),
+        gather_(pass_, plan.chunk, plan.blocks.groups.largest() * plan.blocks.inputs.largest(),
+                plan.compact, arena),
+        panels_(arena.take<A>(plan.chunk * pitch_)),
+        row_(arena.take<A>(pitch_)),
+        sums_(arena.take<A>(plan.sums->private_size())) {}
 
-  void start() { gather_.start(); }
+  void start() {
+    gather_.start();
+    std::fill_n(row_, pitch_, A(0));
+  }
 
   void run(int64_t job) {
-    const Block block = plan_.block(job / plan_.parts);
-    const int64_t part = job % plan_.parts;
-    A* sums = plan_.parts == 1 ? sums_ : plan_.partial_sums + job * plan_.block_size;
-    std::fill_n(sums, plan_.block_size, A(0));
-    const int64_t end = part_begin(pass_.to.pixels, plan_.parts, part + 1);
-    for (int64_t begin = part_begin(pass_.to.pixels, plan_.parts, part); begin < end;
-         begin += plan_.chunk) {
-      run_chunk(block, begin, std::min(begin + plan_.chunk, end), sums);
+    const Block block = plan_.sums->block(job);
+    const int64_t part = plan_.sums->part(job), end = plan_.parts.end(part);
+    A* sums = plan_.sums->begin(job, sums_);
+    for (int64_t begin = plan_.parts.begin(part); begin < end; begin += plan_.chunk) {
+      const int64_t count =
+          gather_.collect(pass_.phases[0], begin, std::min(begin + plan_.chunk, end),
+                          block.group * pass_.inputs + block.input, block.groups * block.inputs);
+      const int64_t offset =
+          begin * pass_.out_channels() + block.group * pass_.outputs + block.output;
+      if (plan_.depthwise) {
+        add_depthwise(block, offset, count, sums);
+      } else {
+        pack_grads(block, offset, count);
+        add_products(block, begin, count, sums);
+      }
     }
-    if (plan_.parts == 1) plan_.write(block, sums);
+    plan_.sums->end(job, sums);
   }
 
  private:
-  void run_chunk(const Block& block, int64_t begin, int64_t end, A* sums) {
+  void add_depthwise(const Block& block, int64_t offset, int64_t count, A* sums) {
+    DepthwiseGradProduct<A> product{gather_.table(),
+                                    count,
+                                    pass_.taps(),
+                                    gather_.pitch(),
+                                    block.groups * block.outputs,
+                                    pass_.inputs,
+                                    panels_,
+                                    pitch_,
+                                    sums,
+                                    pitch_};
+    if (is_narrow(pass_.dtype)) {
+      for (int64_t row = 0; row < count; ++row) {
+        read_elements(pass_.dtype, plan_.p.output_grad, offset + row * pass_.out_channels(),
+                      product.channels, panels_ + row * pitch_);
+      }
+    } else {
+      product.grads = static_cast<const A*>(plan_.p.output_grad) + offset;
+      product.grad_pitch = pass_.out_channels();
+    }
+    multiply(product);
+  }
+
+  // Calls body(group within the block, column within the block, width).
+  template <class Body>
+  static TR_HD void for_each_block_panel(const Block& block, const Body& body) {
+    for (int64_t group = 0; group < block.groups; ++group) {
+      for_each_panel<A>(block.outputs, [&](int64_t column, int64_t width, int64_t) {
+        body(group, group * block.outputs + column, width);
+      });
+    }
+  }
+
+  void pack_grads(const Block& block, int64_t offset, int64_t count) {
+    for (int64_t row = 0; row < count; ++row, offset += pass_.out_channels()) {
+      const A* grads = view_grads(plan_.p, offset, block.groups * block.outputs, row_);
+      for_each_block_panel(block, [&](int64_t, int64_t column, int64_t width) {
+        A* target = panels_ + column * count + row * width;
+        TR_UNROLL for (int lane = 0; lane < kMaxPanelVectors * kLanes<A>; lane += kLanes<A>) {
+          if (lane < width) store(target + lane, load(grads + column + lane));
+        }
+      });
+    }
+  }
+
+  void add_products(const Block& block, int64_t begin, int64_t count, A* sums) {
     const Phase& phase = pass_.phases[0];
     ColumnProduct<A> product{};
-    product.count =
-        gather_.collect(phase, begin, end, block.group * pass_.inputs + block.input, block.inputs);
+    product.count = count;
     product.depth = gather_.taps_per_segment(phase) * block.inputs;
-    product.panel = panel_;
-    product.output_pitch = plan_.pitch;
-    for (int64_t column = 0; column < block.outputs; column += product.width) {
-      product.width = panel_width<A>(block.outputs - column);
-      const int64_t used = std::min(product.width, block.outputs - column);
-      const int64_t channel = block.group * pass_.outputs + block.output + column;
-      for (int64_t pixel = begin; pixel < end; ++pixel) {
-        A* row = panel_ + (pixel - begin) * product.width;
-        read_elements(pass_.dtype, plan_.p.output_grad, pixel * pass_.out_channels() + channel, 1,
-                      used, row);
-        std::fill(row + used, row + product.width, A(0));
-      }
+    product.output_pitch = pitch_;
+    Prefetch next_chunk;
+    if (plan_.streams) {
+      const int64_t tiles = block.groups *
+                            ceil_div<int64_t>(block.inputs, tile_height(kPanelVectors)) *
+                            ceil_div(block.outputs, kPanelWidth<A>);
+      const auto stream = [&](const void* buffer, int64_t channels) {
+        return Stream(static_cast<const A*>(buffer) + (begin + count) * channels,
+                      ceil_div<int64_t>(channels * sizeof(A), tiles));
+      };
+      next_chunk = {stream(pass_.input, pass_.in_channels()),
+                    stream(plan_.p.output_grad, pass_.out_channels())};
+      product.prefetch = &next_chunk;
+    }
+    for_each_block_panel(block, [&](int64_t group, int64_t column, int64_t width) {
+      product.row_offset = group * block.inputs;
+      product.panel = panels_ + column * count;
+      product.width = width;
       for (int64_t segment = 0; segment < gather_.segments(phase); ++segment) {
         product.rows = gather_.table() + segment * gather_.pitch();
-        product.output = sums + segment * product.depth * plan_.pitch + column;
+        product.output = sums + segment * product.depth * pitch_ + column;
         multiply(product);
       }
-    }
+    });
   }
 
   const Plan<A>& plan_;
   const Pass& pass_;
+  int64_t pitch_;
   Gather<A> gather_;
-  A *panel_, *sums_;
+  A *panels_, *row_, *sums_;
 };
 
 }  // namespace
 
 template <class A>
 void weight_grad_direct(Context& context, const WeightPass& p) {
-  const Plan<A> plan(context, p);
-  run_jobs<Worker<A>>(context, plan, plan.threads, plan.blocks * plan.parts);
-  if (plan.parts == 1) return;
-  context.parallel_for(plan.blocks, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) {
-      A* total = plan.partial_sums + index * plan.parts * plan.block_size;
-      for (int64_t part = 1; part < plan.parts; ++part) {
-        for (int64_t i = 0; i < plan.block_size; ++i) total[i] += total[part * plan.block_size + i];
-      }
-      plan.write(plan.block(index), total);
-    }
-  });
+  Plan<A> plan(context, p);
+  const WeightSums<A> sums(context, p, plan.blocks, plan.parts.pieces());
+  plan.sums = &sums;
+  run_jobs<Worker<A>>(context, plan, plan.threads, sums.jobs());
+  sums.finish(context);
 }
 
 template void weight_grad_direct<float>(Context&, const WeightPass&);

@@ -15,16 +15,20 @@ inline bool joins_taps(const Pass& pass) {
 template <class A>
 class Gather {
  public:
-  // For at most `capacity` pixels and `channels` input channels at a time.
-  Gather(const Pass& pass, int64_t capacity, int64_t channels, Arena& arena)
-      : pass_(pass), joined_(joins_taps(pass)), capacity_(round_up(capacity, kRowUnit)) {
+  // For at most `capacity` pixels and `channels` input channels at a time. `compact` copies all
+  // segments next to each other.
+  Gather(const Pass& pass, int64_t capacity, int64_t channels, bool compact, Arena& arena)
+      : pass_(pass),
+        copies_all_(compact || is_narrow(pass.dtype)),
+        joined_(joins_taps(pass)),
+        capacity_(round_up(capacity, kRowUnit)) {
     const Phase& widest = pass.phases[0];
     zero_count_ = channels * (joined_ ? widest.x.taps : 1);
     zeros_ = arena.take<A>(zero_count_);
     table_ = arena.take<const A*>(segments(widest) * capacity_);
     pixels_ = arena.take<int32_t>(capacity_);
-    const bool copies = joined_ || is_narrow(pass.dtype);
-    copies_ = arena.take<A>(copies ? capacity_ * widest.taps() * channels : 0);
+    const bool copies = joined_ || copies_all_;
+    copies_ = arena.take<A>(copies ? capacity_ * widest.taps() * spaced<A>(channels) : 0);
   }
 
   void start() { std::fill_n(zeros_, zero_count_, A(0)); }
@@ -41,6 +45,7 @@ class Gather {
     int64_t count = 0;
     next_copy_ = copies_;
     for_each_line(pass_.to, begin, end, [&](int32_t index, int64_t y, int64_t x, int64_t x_end) {
+      if (pass_.only && !pass_.only[index]) return;
       int64_t line = y, first = x, length = x_end - x;
       if (phase.y.step > 1 || phase.x.step > 1) {
         if (y % phase.y.step != phase.y.origin) return;
@@ -65,9 +70,9 @@ class Gather {
   void point(const Phase& phase, const Image& image, int64_t line, int64_t first, int64_t length,
              int64_t channel, int64_t channels, const A** pointers) {
     const int64_t pitch = pass_.in_channels(), span = taps_per_segment(phase);
-    const int64_t width = image.width, stride = phase.x.stride;
-    // A segment that starts at an x below this lies in the input as it is.
-    const uint64_t limit = is_narrow(pass_.dtype) ? 0 : std::max<int64_t>(width - span + 1, 0);
+    const int64_t width = image.width, stride = phase.x.stride, step = stride * pitch;
+    // A segment that starts at an x from 0 to below this lies in the input as it is.
+    const int64_t limit = copies_all_ ? 0 : width - span + 1;
     const A* input = static_cast<const A*>(pass_.input);
     for (int64_t tap_y = 0; tap_y < phase.y.taps; ++tap_y) {
       const int64_t y = phase.y.start + line * phase.y.stride + tap_y * phase.y.dilation;
@@ -77,31 +82,34 @@ class Gather {
           std::fill_n(pointers, length, zeros_);
           continue;
         }
-        int64_t x = phase.x.start + first * stride + tap_x * phase.x.dilation;
-        for (int64_t i = 0; i < length; ++i, x += stride) {
-          if (static_cast<uint64_t>(x) < limit) [[likely]] {
-            pointers[i] = input + offset + x * pitch;
-          } else {
-            pointers[i] =
-                x <= -span || x >= width ? zeros_ : copy(offset, x, span, width, channels);
-          }
-        }
+        const int64_t start = phase.x.start + first * stride + tap_x * phase.x.dilation;
+        const auto point_aside = [&](int64_t i) {
+          const int64_t x = start + i * stride;
+          pointers[i] = x <= -span || x >= width ? zeros_ : copy(offset, x, span, width, channels);
+        };
+        int64_t low = 0, high = length;
+        while (low < high && start + low * stride < 0) point_aside(low++);
+        while (low < high && start + (high - 1) * stride >= limit) point_aside(--high);
+        if (low == high) continue;
+        const A* pointer = input + offset + (start + low * stride) * pitch;
+        for (int64_t i = low; i < high; ++i, pointer += step) pointers[i] = pointer;
       }
     }
   }
 
   // A segment that needs widening, or that hangs over the image's edge.
   const A* copy(int64_t offset, int64_t x, int64_t span, int64_t width, int64_t channels) {
-    A* segment = std::exchange(next_copy_, next_copy_ + span * channels);
+    A* segment =
+        std::exchange(next_copy_, next_copy_ + (joined_ ? span * channels : spaced<A>(channels)));
     const int64_t low = std::max<int64_t>(x, 0), high = std::min(x + span, width);
     if (high - low < span) std::fill_n(segment, span * channels, A(0));
-    read_elements(pass_.dtype, pass_.input, offset + low * pass_.in_channels(), 1,
+    read_elements(pass_.dtype, pass_.input, offset + low * pass_.in_channels(),
                   (high - low) * channels, segment + (low - x) * channels);
     return segment;
   }
 
   const Pass& pass_;
-  bool joined_;
+  bool copies_all_, joined_;
   int64_t capacity_, zero_count_;
   A *zeros_, *copies_, *next_copy_ = nullptr;
   const A** table_;

@@ -1,10 +1,9 @@
 #include "cpu/conv_gemm.h"
 
+#include <array>
+
 namespace torchragged::conv {
 namespace {
-
-// As many sums as fit beside one row of the panel, with a general register left for each row.
-constexpr int tile_height(int vectors) { return std::min(8, kVectorRegisters * 3 / 4 / vectors); }
 
 template <class A, int kRows, int kVectors>
 struct Tile {
@@ -34,13 +33,62 @@ void multiply_rows(const RowProduct<A>& p) {
     const A* panel = p.panel;
     for (int64_t segment = 0; segment < p.segments; ++segment) {
       const A* const* rows = p.rows + segment * p.pitch + first;
+      // The next tile's rows mostly follow this one's.
+      Stream ahead(rows[kRows - 1] + p.row_offset + p.depth, kRows * sizeof(A));
       for (int64_t k = p.row_offset; k < p.row_offset + p.depth; ++k, panel += kWidth) {
+        ahead.advance();
         tile.add_outer_product([&](int row) { return rows[row][k]; }, panel);
+      }
+    }
+    constexpr int kLast = kWidth - kLanes<A>;
+    TR_UNROLL for (int row = 0; row < kRows; ++row) {
+      A* output = p.outputs[first + row] + p.output_offset;
+      TR_UNROLL for (int v = 0; v < kVectors - 1; ++v)
+          store(output + v * kLanes<A>, tile.sums[row][v]);
+      if (p.used == kWidth) [[likely]] {
+        store(output + kLast, tile.sums[row][kVectors - 1]);
+      } else {
+        store_first(output + kLast, tile.sums[row][kVectors - 1], p.used - kLast);
+      }
+    }
+  }
+}
+
+template <class A, int kCount>
+TR_HD A sum_lanes(Vector<A, kCount> value) {
+  if constexpr (kCount == 1) {
+    return value;
+  } else {
+    const auto halves = bit_cast<std::array<Vector<A, kCount / 2>, 2>>(value);
+    return sum_lanes<A, kCount / 2>(halves[0] + halves[1]);
+  }
+}
+
+template <class A, int kColumns>
+void multiply_along_depth(const RowProduct<A>& p) {
+  constexpr int kRows = std::min(8, 12 / kColumns);
+  static_assert(kRowUnit % kRows == 0);
+  const int64_t column_pitch = p.segments * p.depth;
+  for (int64_t first = 0; first < p.count; first += kRows) {
+    Vector<A> sums[kRows][kColumns] = {};
+    const A* panel = p.panel;
+    for (int64_t segment = 0; segment < p.segments; ++segment) {
+      const A* const* rows = p.rows + segment * p.pitch + first;
+      for (int64_t k = p.row_offset; k < p.row_offset + p.depth;
+           k += kLanes<A>, panel += kLanes<A>) {
+        TR_UNROLL for (int row = 0; row < kRows; ++row) {
+          const Vector<A> left = load(rows[row] + k);
+          TR_UNROLL for (int column = 0; column < kColumns; ++column) {
+            sums[row][column] += left * load(panel + column * column_pitch);
+          }
+        }
       }
     }
     TR_UNROLL for (int row = 0; row < kRows; ++row) {
       A* output = p.outputs[first + row] + p.output_offset;
-      TR_UNROLL for (int v = 0; v < kVectors; ++v) store(output + v * kLanes<A>, tile.sums[row][v]);
+      TR_UNROLL for (int column = 0; column < kColumns; ++column) {
+        output[column] = p.bias[column] + sum_lanes<A, kLanes<A>>(sums[row][column]);
+      }
     }
   }
 }
@@ -50,11 +98,17 @@ template <class A, int kVectors, int kRows = tile_height(kVectors)>
 void multiply_columns(const ColumnProduct<A>& p, int64_t first = 0) {
   for (; first + kRows <= p.depth; first += kRows) {
     Tile<A, kRows, kVectors> tile{};
+    Prefetch ahead = p.prefetch ? *p.prefetch : Prefetch{};
     for (int64_t index = 0; index < p.count; ++index) {
-      const A* left = p.rows[index] + first;
+      if (kRows == tile_height(kVectors) && p.prefetch) {
+        ahead.rows.advance();
+        ahead.panel.advance();
+      }
+      const A* left = p.rows[index] + (p.row_offset + first);
       tile.add_outer_product([&](int row) { return left[row]; },
                              p.panel + index * kVectors * kLanes<A>);
     }
+    if (p.prefetch) *p.prefetch = ahead;
     TR_UNROLL for (int row = 0; row < kRows; ++row) {
       TR_UNROLL for (int v = 0; v < kVectors; ++v) {
         A* output = p.output + (first + row) * p.output_pitch + v * kLanes<A>;
@@ -65,26 +119,37 @@ void multiply_columns(const ColumnProduct<A>& p, int64_t first = 0) {
   if constexpr (kRows > 1) multiply_columns<A, kVectors, kRows - 1>(p, first);
 }
 
-template <class A, int kVectors = kMaxPanelVectors, class Body>
-TR_HD void with_vectors(int64_t width, const Body& body) {
-  if (width == int64_t{kVectors} * kLanes<A>) return body(std::integral_constant<int, kVectors>{});
-  if constexpr (kVectors > 1) with_vectors<A, kVectors - 1>(width, body);
+// Calls body(constant) for a value from 1 to kMost.
+template <int kMost, class Body>
+TR_HD void with_constant(int64_t value, const Body& body) {
+  if (value == kMost) return body(std::integral_constant<int, kMost>{});
+  if constexpr (kMost > 1) with_constant<kMost - 1>(value, body);
 }
 
 }  // namespace
 
 template <class A>
 void multiply(const RowProduct<A>& product) {
-  with_vectors<A>(product.width, [&](auto vectors) { multiply_rows<A, vectors()>(product); });
+  with_constant<kMaxPanelVectors>(product.width / kLanes<A>,
+                                  [&](auto vectors) { multiply_rows<A, vectors()>(product); });
+}
+
+template <class A>
+void multiply_dots(const RowProduct<A>& product) {
+  with_constant<kMaxDotColumns>(product.used,
+                                [&](auto columns) { multiply_along_depth<A, columns()>(product); });
 }
 
 template <class A>
 void multiply(const ColumnProduct<A>& product) {
-  with_vectors<A>(product.width, [&](auto vectors) { multiply_columns<A, vectors()>(product); });
+  with_constant<kMaxPanelVectors>(product.width / kLanes<A>,
+                                  [&](auto vectors) { multiply_columns<A, vectors()>(product); });
 }
 
 template void multiply(const RowProduct<float>&);
 template void multiply(const RowProduct<double>&);
+template void multiply_dots(const RowProduct<float>&);
+template void multiply_dots(const RowProduct<double>&);
 template void multiply(const ColumnProduct<float>&);
 template void multiply(const ColumnProduct<double>&);
 

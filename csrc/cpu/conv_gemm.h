@@ -9,14 +9,23 @@ namespace torchragged::conv {
 // The right operand is cut into panels a few vectors wide, each stored row after row.
 constexpr int kPanelVectors = kVectorRegisters == 32 ? 4 : 2;
 constexpr int kMaxPanelVectors = kVectorRegisters == 32 ? 4 : 3;
+template <class A>
+constexpr int64_t kPanelWidth = int64_t{kPanelVectors} * kLanes<A>;
+
+// As many sums as fit beside one row of the panel, with a general register left for each row.
+constexpr int tile_height(int vectors) { return std::min(8, kVectorRegisters * 3 / 4 / vectors); }
 // A multiple of every tile's height. Tables of row pointers are padded to it.
 constexpr int64_t kRowUnit = 24;
 
-// The width of the next panel, when `columns` are left. A lone vector would run slower.
-template <class A>
-constexpr int64_t panel_width(int64_t columns) {
-  const int64_t vectors = ceil_div<int64_t>(columns, kLanes<A>);
-  return (vectors <= kMaxPanelVectors ? vectors : kPanelVectors) * kLanes<A>;
+// Calls body(first column, width, columns used) for each panel. The last one is widened rather
+// than leave a lone vector, which would run slower.
+template <class A, class Body>
+TR_HD void for_each_panel(int64_t columns, const Body& body) {
+  for (int64_t column = 0, width = 0; column < columns; column += width) {
+    const int64_t rest = round_up(columns - column, kLanes<A>);
+    width = rest <= int64_t{kMaxPanelVectors} * kLanes<A> ? rest : kPanelWidth<A>;
+    body(column, width, std::min(width, columns - column));
+  }
 }
 
 // output[row] = bias + the sum over segments s and k < depth of rows[s][row][k] * panel[s][k].
@@ -26,24 +35,52 @@ struct RowProduct {
   int64_t count, segments, pitch, depth;
   int64_t row_offset;  // Added to every pointer of `rows`.
   const A *panel, *bias;
-  int64_t width;
+  int64_t width, used;  // Only the first `used` columns are stored.
   A* const* outputs;
   int64_t output_offset;
+};
+
+// Memory that is needed soon, and is fetched `step` bytes further with each step of a product.
+class Stream {
+ public:
+  Stream() = default;
+  Stream(const void* start, int64_t step)
+      : next_(reinterpret_cast<uintptr_t>(start)), step_(step) {}
+
+  TR_HD void advance() {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it runs past the buffer, as a pointer may not.
+    __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
+    next_ += step_;
+  }
+
+ private:
+  uintptr_t next_ = 0;
+  int64_t step_ = 0;
+};
+
+struct Prefetch {
+  Stream rows, panel;
 };
 
 // output[k] += the sum over rows of rows[row][k] * panel[row], for k < depth.
 template <class A>
 struct ColumnProduct {
   const A* const* rows;
-  int64_t count, depth;
+  int64_t count, depth, row_offset;
   const A* panel;
   int64_t width;
   A* output;
   int64_t output_pitch;
+  Prefetch* prefetch;  // May be null.
 };
 
 template <class A>
 void multiply(const RowProduct<A>& product);
+// The same for so few columns that vectors run along the depth, which must be a multiple of their
+// length. The panel is stored column after column.
+constexpr int kMaxDotColumns = 4;
+template <class A>
+void multiply_dots(const RowProduct<A>& product);
 template <class A>
 void multiply(const ColumnProduct<A>& product);
 

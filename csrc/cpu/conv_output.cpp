@@ -1,17 +1,24 @@
 #include "cpu/conv_output.h"
 
+#include <array>
+
 namespace torchragged::conv {
 namespace {
 
-// The activation is a constant in each loop, so that the loop vectorises.
-template <class A, int kCode = 1>
-void activate_all(A* values, int64_t count, Activation activation) {
-  constexpr auto kActivation = static_cast<Activation>(kCode);
-  if constexpr (kActivation != Activation::kCount) {
-    if (activation != kActivation) return activate_all<A, kCode + 1>(values, count, activation);
-    for (int64_t i = 0; i < count; ++i) values[i] = activate(values[i], kActivation);
+template <class A, Activation kActivation>
+void finish_sums(A* __restrict sums, const A* __restrict residual, int64_t count) {
+  if (residual) {
+    for (int64_t i = 0; i < count; ++i) sums[i] = activate(sums[i] + residual[i], kActivation);
+  } else {
+    for (int64_t i = 0; i < count; ++i) sums[i] = activate(sums[i], kActivation);
   }
 }
+
+// The activation is a constant in each loop, so that the loop vectorises.
+template <class A>
+constexpr auto kFinishers = []<int... kCodes>(std::integer_sequence<int, kCodes...>) {
+  return std::array{finish_sums<A, static_cast<Activation>(kCodes)>...};
+}(std::make_integer_sequence<int, static_cast<int>(Activation::kCount)>{});
 
 void write_means(const Pass& pass, int32_t image, int64_t channel, int64_t count,
                  const double* sums) {
@@ -62,19 +69,28 @@ void Output<A>::begin(int64_t part, int64_t channel, int64_t channels) {
 }
 
 template <class A>
-void Output<A>::put(A* values, int64_t pitch, const int32_t* pixels, int64_t count) {
-  const auto offset = [&](int64_t i) { return pixels[i] * pass_.out_channels() + channel_; };
-  for (int64_t i = 0; pass_.residual && i < count; ++i) {
-    read_elements(pass_.dtype, pass_.residual, offset(i), 1, channels_, row_);
-    for (int64_t c = 0; c < channels_; ++c) values[i * pitch + c] += row_[c];
-  }
-  for (int64_t i = 0; i < count; ++i) {
-    A* row = values + i * pitch;
-    if (pass_.activation != Activation::kNone) activate_all(row, channels_, pass_.activation);
+void Output<A>::put(A* const* rows, const int32_t* pixels, int64_t count) {
+  if (count == 0) return;
+  const bool in_place = is_direct(pass_) && rows[0] == place(pixels[0]);
+  const bool plain = !pass_.residual && pass_.activation == Activation::kNone;
+  if (in_place && plain) return;
+  const bool joins_rows = in_place && channels_ == pass_.out_channels();
+  for (int64_t i = 0, run = 1; i < count; i += run) {
+    const int64_t offset = pixels[i] * pass_.out_channels() + channel_;
+    for (run = 1; joins_rows && i + run < count && pixels[i + run] == pixels[i] + run;) ++run;
+    const A* residual = nullptr;
+    if (pass_.residual && is_narrow(pass_.dtype)) {
+      read_elements(pass_.dtype, pass_.residual, offset, channels_, row_);
+      residual = row_;
+    } else if (pass_.residual) {
+      residual = static_cast<const A*>(pass_.residual) + offset;
+    }
+    if (!plain)
+      kFinishers<A>[static_cast<int>(pass_.activation)](rows[i], residual, run* channels_);
     if (pass_.pooled) {
-      pool(row, pixels[i]);
-    } else if (!is_direct(pass_) || row != static_cast<A*>(pass_.output) + offset(i)) {
-      write_elements(pass_.dtype, row, channels_, pass_.output, offset(i), 1);
+      pool(rows[i], pixels[i]);
+    } else if (!in_place) {
+      write_elements(pass_.dtype, rows[i], channels_, pass_.output, offset);
     }
   }
 }
@@ -88,7 +104,7 @@ template <class A>
 void Output<A>::pool(const A* values, int32_t pixel) {
   if (image_ < 0 || pixel >= pass_.to.host[image_ + 1].offset) {
     if (image_ >= 0) flush(false);
-    image_ = image_ < 0 ? pass_.to.find(pixel) : image_ + 1;
+    image_ = pass_.to.find(pixel);
     std::fill_n(sums_, channels_, 0.0);
   }
   for (int64_t c = 0; c < channels_; ++c) sums_[c] += values[c];

@@ -31,16 +31,20 @@ class Output {
   Output(const Pass& pass, const SharedSums& shared, int64_t channels, Arena& arena)
       : pass_(pass),
         shared_(shared),
-        row_(arena.take<A>(channels)),
+        row_(arena.take<A>(is_narrow(pass.dtype) ? channels : 0)),
         sums_(arena.take<double>(pass.pooled ? channels : 0)) {}
 
   // Whether sums can be stored straight into the output.
   static bool is_direct(const Pass& pass) { return !pass.pooled && !is_narrow(pass.dtype); }
 
   void begin(int64_t part, int64_t channel, int64_t channels);
-  // Takes the sums of `count` pixels, `pitch` apart, which may be where they belong already. It
-  // overwrites them. Within a part, no pixel follows one of a later image.
-  void put(A* values, int64_t pitch, const int32_t* pixels, int64_t count);
+  // Where a pixel's sums belong, if the output is direct.
+  A* place(int32_t pixel) const {
+    return static_cast<A*>(pass_.output) + pixel * pass_.out_channels() + channel_;
+  }
+  // Takes the sums of `count` pixels, which may be in their place already, and overwrites them.
+  // Within a part, no pixel follows one of a later image.
+  void put(A* const* rows, const int32_t* pixels, int64_t count);
   void end();
 
  private:

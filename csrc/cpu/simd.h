@@ -25,29 +25,70 @@ constexpr int kVectorRegisters = 32;
 constexpr int kVectorRegisters = kVectorBytes == 64 ? 32 : 16;
 #endif
 
-template <class A>
-struct VectorTypes {
-  typedef A Aligned __attribute__((vector_size(kVectorBytes)));
-  typedef A Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(A))));
-};
-
-template <class A>
-using Vector = typename VectorTypes<A>::Aligned;
+// Unrolls the loop that follows, so that the arrays it indexes can live in registers.
+#define TR_UNROLL _Pragma("GCC unroll 32")
 
 template <class A>
 constexpr int kLanes = kVectorBytes / sizeof(A);
 
-template <class A>
-TR_HD Vector<A> load(const A* source) {
-  return *reinterpret_cast<const typename VectorTypes<A>::Unaligned*>(source);
-}
+template <class A, int kCount>
+struct VectorTypes {
+  typedef A Aligned __attribute__((vector_size(kCount * sizeof(A))));
+  typedef A Unaligned __attribute__((vector_size(kCount * sizeof(A)), aligned(sizeof(A))));
+};
 
 template <class A>
-TR_HD void store(A* target, Vector<A> value) {
-  *reinterpret_cast<typename VectorTypes<A>::Unaligned*>(target) = value;
+struct VectorTypes<A, 1> {
+  using Aligned = A;
+  using Unaligned = A;
+};
+
+template <class A, int kCount = kLanes<A>>
+using Vector = typename VectorTypes<A, kCount>::Aligned;
+
+template <class A, int kCount = kLanes<A>>
+TR_HD Vector<A, kCount> load(const A* source) {
+  return *reinterpret_cast<const typename VectorTypes<A, kCount>::Unaligned*>(source);
 }
 
-// Unrolls the loop that follows, so that the arrays it indexes can live in registers.
-#define TR_UNROLL _Pragma("GCC unroll 32")
+template <class A, class V>
+TR_HD void store(A* target, V value) {
+  *reinterpret_cast<typename VectorTypes<A, sizeof(V) / sizeof(A)>::Unaligned*>(target) = value;
+}
+
+// Lane i of the result is lane kFrom(i) of `low` followed by `high`.
+template <auto kFrom, class V>
+TR_HD V shuffle(V low, V high) {
+  constexpr int kCount = sizeof(V) / sizeof(low[0]);
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
+    return V{(kFrom(kLane) < kCount ? low : high)[kFrom(kLane) % kCount]...};
+  }(std::make_integer_sequence<int, kCount>{});
+}
+
+// Swaps the off-diagonal quarters of a square, then those of each quarter, and so on.
+template <class A, int kSide = kLanes<A> / 2>
+TR_HD void transpose(Vector<A> (&rows)[kLanes<A>]) {
+  constexpr auto kUpper = [](int lane) { return lane & kSide ? lane - kSide + kLanes<A> : lane; };
+  constexpr auto kLower = [](int lane) { return lane & kSide ? lane + kLanes<A> : lane + kSide; };
+  TR_UNROLL for (int row = 0; row < kLanes<A>; ++row) {
+    if (row & kSide) continue;
+    const Vector<A> upper = rows[row], lower = rows[row + kSide];
+    rows[row] = shuffle<kUpper>(upper, lower);
+    rows[row + kSide] = shuffle<kLower>(upper, lower);
+  }
+  if constexpr (kSide > 1) transpose<A, kSide / 2>(rows);
+}
+
+// Stores the first `count` lanes.
+template <class A>
+TR_HD void store_first(A* target, Vector<A> value, int64_t count) {
+  A lanes[kLanes<A>];
+  store(lanes, value);
+  int64_t done = 0;
+  TR_UNROLL for (int piece = kLanes<A>; piece > 0; piece /= 2) {
+    if (count & piece) std::memcpy(target + done, lanes + done, piece * sizeof(A));
+    done += count & piece;
+  }
+}
 
 }  // namespace torchragged
