@@ -3,5 +3,6 @@
 from torchragged import nn, overrides  # noqa: F401
 from torchragged._per_image import per_image
 from torchragged.batch import RaggedBatch, _rebuild_batch  # noqa: F401
+from torchragged.nn.fusion import fuse
 
-__all__ = ["RaggedBatch", "nn", "per_image"]
+__all__ = ["RaggedBatch", "fuse", "nn", "per_image"]

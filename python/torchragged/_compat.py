@@ -30,6 +30,11 @@ def in_forward_ad() -> bool:
     return getattr(forward_ad, "_current_level", -1) >= 0
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Tracing through a module would drop its hooks, and torch has no public way to ask."""
+    return any(value for name, value in vars(module).items() if name.startswith("_forward_"))
+
+
 def _find(path: str) -> Any:
     found: Any = torch
     for name in path.split("."):
@@ -87,8 +92,12 @@ def _obstacle() -> str:
             f"torch.{missing[0]}. Run the model without torch.compile, or upgrade torchragged"
         )
     tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tracer
-    # Inside such a subgraph, Dynamo hands out plain tensors where batches belong.
-    return "" if tracer.parent is None else "a RaggedBatch inside an autograd.Function or subgraph"
+    # Inside a subgraph, Dynamo hands out plain tensors where batches belong.
+    while tracer.parent is not None:
+        if "checkpoint" not in str(tracer.source_target).lower():
+            return "a RaggedBatch inside an autograd.Function or a control-flow operator"
+        tracer = tracer.parent
+    return ""
 
 
 def break_graph(reason: str) -> None:

@@ -39,7 +39,7 @@ class RaggedBatch(Subclass):
     _geometry: Geometry
     _layout: Layout
     # For a crop, which is a view in a dense tensor and a copy here: where writes to it also go.
-    _crop_of: tuple[Any, ...] | None = None
+    _crop_of: tuple[Any, ...] | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make a RaggedBatch with from_images, from_packed or from_padded")
@@ -216,6 +216,7 @@ def wrap(values: Tensor, geometry: Geometry, layout: Layout) -> RaggedBatch:
     batch = become(values, RaggedBatch)
     batch._geometry = geometry
     batch._layout = layout
+    batch._crop_of = None
     return batch
 
 

@@ -19,7 +19,6 @@ from torchragged.overrides.support import convert, nchw, wide_type
 __all__ = ["conv2d", "global_avg_pool2d", "sample_norm"]
 
 
-@_compat.never_a_frame
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -36,15 +35,23 @@ def conv2d(
 
     `activation` is None, "relu", "relu6", "sigmoid", "silu", "gelu" or "hardswish".
     """
-    code = activation_code(activation)
     layer = weight, bias, stride, padding, dilation, groups
+    return _conv2d(input, layer, residual, activation, pooled=False)
+
+
+@_compat.never_a_frame
+def _conv2d(
+    input: Tensor, layer: tuple[Any, ...], residual: Any, activation: str | None, pooled: bool
+) -> Tensor:
+    code = activation_code(activation)
     if isinstance(input, RaggedBatch):
         _compat.check_traceable()
         with _compat.as_packed():
-            if residual is None or fits_epilogue(residual, input, weight):
-                return convolve(input, *layer, residual, code)
+            if residual is None or fits_epilogue(residual, input, layer[0]):
+                return convolve(input, *layer, residual=residual, activation=code, pooled=pooled)
     output = F.conv2d(input, *layer)
-    return ACTIVATIONS[code].function(output if residual is None else output + residual)
+    output = ACTIVATIONS[code].function(output if residual is None else output + residual)
+    return output.mean((-2, -1)) if pooled else output
 
 
 @_compat.never_a_frame

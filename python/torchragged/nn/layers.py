@@ -43,6 +43,19 @@ class Conv2d(torch.nn.Conv2d):
         return f"{super().extra_repr()}, activation={self.activation!r}"
 
 
+class PooledConv2d(Conv2d):
+    """For `fuse`: Conv2d and then the global average, without a feature map between them."""
+
+    def __init__(self, *args: Any, keepdim: bool, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.keepdim = keepdim
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        input, layer = self._operands(input)
+        means = functional._conv2d(input, layer, residual, self.activation, pooled=True)
+        return means[..., None, None] if self.keepdim else means
+
+
 class GlobalAvgPool2d(torch.nn.Module):
     """The mean of each image's own pixels, under an optional mask: see `global_avg_pool2d`."""
 

@@ -12,6 +12,7 @@ from torchragged.geometry import Geometry, check_equal
 from torchragged.layout import NCHW
 from torchragged.ops import conv
 from torchragged.ops.activation import ACTIVATIONS
+from torchragged.ops.reduce import global_avg_pool
 from torchragged.overrides import autocast
 from torchragged.overrides.support import Function, dense, nchw, override, pair
 from torchragged.subclass import plain
@@ -75,7 +76,7 @@ def convolve(
     activation: int = 0,
     pooled: bool = False,
 ) -> Tensor:
-    """With `pooled`, the mean of each image's output as [N, C], for inference only."""
+    """With `pooled`, the mean of each image's output, as [N, C]."""
     values, source = nchw(input, "conv2d"), input._geometry
     y, x = _axes(weight, stride, padding, dilation)
     target = source.affine("conv2d with this kernel", _output_rule(y), _output_rule(x))
@@ -86,16 +87,17 @@ def convolve(
     operands = autocast.for_convolution(values, weight, dense(bias, "conv2d"), summand)
     layer = source.sizes, target.sizes, target.pixels, y + x, groups
     tf32 = values.is_cuda and _cudnn_may_use_tf32()
-    if pooled:
+    if pooled and not _needs_gradient(operands):
         return conv.conv2d_avg_pool(*operands, *layer, activation, tf32)
-    if ACTIVATIONS[activation].needs_input and needs_gradient(operands):
+    if ACTIVATIONS[activation].needs_input and _needs_gradient(operands):
         # Backward needs the activation's input, and storing it is cheaper than convolving again.
-        linear = conv.conv2d(*operands, *layer, 0, tf32)
-        return wrap(ACTIVATIONS[activation].function(linear), target, NCHW)
-    return wrap(conv.conv2d(*operands, *layer, activation, tf32), target, NCHW)
+        output = ACTIVATIONS[activation].function(conv.conv2d(*operands, *layer, 0, tf32))
+    else:
+        output = conv.conv2d(*operands, *layer, activation, tf32)
+    return global_avg_pool(output, None, target.sizes) if pooled else wrap(output, target, NCHW)
 
 
-def needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
+def _needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 

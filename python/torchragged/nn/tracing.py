@@ -1,0 +1,105 @@
+"""Traces a model down to functional calls, as far as that is sure to keep its meaning."""
+
+import dis
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+from torchragged import _compat
+
+# torch's layers that are traced through, so that a pattern has only its functional form to match.
+_OPENED = (
+    nn.AdaptiveAvgPool2d,
+    nn.Conv2d,
+    nn.GELU,
+    nn.GroupNorm,
+    nn.Hardswish,
+    nn.Identity,
+    nn.ReLU,
+    nn.ReLU6,
+    nn.Sigmoid,
+    nn.SiLU,
+)
+_DROPOUTS = (nn.Dropout, nn.Dropout2d)
+# A trace forgets stores and `with` blocks, and answers questions about types wrongly.
+_LOST_INSTRUCTIONS = {"STORE_ATTR", "STORE_GLOBAL", "BEFORE_WITH", "SETUP_WITH", "LOAD_SPECIAL"}
+_LOST_NAMES = {"isinstance", "is_tensor", "hasattr", "is_grad_enabled", "rand", "randn", "random"}
+
+
+class _Proxy(fx.Proxy):
+    """Records `a += b` as the write that it is."""
+
+
+def _record(op: Callable[[Any, Any], Any]) -> Callable[[fx.Proxy, Any], fx.Proxy]:
+    return lambda self, other: self.tracer.create_proxy("call_function", op, (self, other), {})
+
+
+AUGMENTED = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
+for _op in AUGMENTED:
+    setattr(_Proxy, f"__{_op.__name__}__", _record(_op))
+
+
+def _is_traceable(module: nn.Module) -> bool:
+    forward = module.forward
+    if _compat.has_hooks(module) or "forward" in vars(module) or not hasattr(forward, "__code__"):
+        return False
+    instructions = {instruction.opname for instruction in dis.get_instructions(forward)}
+    return not (instructions & _LOST_INSTRUCTIONS or _LOST_NAMES & set(forward.__code__.co_names))
+
+
+class _Tracer(fx.Tracer):
+    proxy_buffer_attributes = True
+
+    def __init__(self, opaque: set[nn.Module]) -> None:
+        super().__init__()
+        self.opaque = opaque
+        self.failed: nn.Module | None = None
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        if m in self.opaque or not _is_traceable(m) or type(m).__module__.startswith("torchragged"):
+            return True
+        return type(m) not in _OPENED and super().is_leaf_module(m, module_qualified_name)
+
+    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if len(args) == 1 and _is_traceable(m):
+            if type(m) in _DROPOUTS:
+                return args[0]
+            # The forward methods of these two branch on their input's rank.
+            if type(m) is nn.BatchNorm2d and m.track_running_stats:
+                statistics = m.running_mean, m.running_var
+                return F.batch_norm(args[0], *statistics, m.weight, m.bias, eps=m.eps)
+            if type(m) is nn.InstanceNorm2d and not m.track_running_stats:
+                return F.group_norm(args[0], m.num_features, m.weight, m.bias, m.eps)
+        try:
+            return super().call_module(m, forward, args, kwargs)
+        except Exception:
+            if self.failed is None:
+                self.failed = m
+            raise
+
+
+def trace(module: nn.Module) -> fx.GraphModule | None:
+    """A module in eval mode as a graph, or None. Submodules that resist tracing stay whole."""
+    # With more arguments, `if mask is None` would be decided once and for all.
+    parameters = list(inspect.signature(module.forward).parameters.values())
+    if len(parameters) != 1 or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        return None
+    opaque: set[nn.Module] = set()
+    while _is_traceable(module):
+        tracer = _Tracer(opaque)
+        try:
+            with torch.no_grad():
+                return fx.GraphModule(module, tracer.trace(module), type(module).__name__)
+        except Exception:  # Whatever a model's own code raises on meeting a proxy.
+            if tracer.failed is None or tracer.failed in opaque:
+                break
+            opaque.add(tracer.failed)
+    return None
