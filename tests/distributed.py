@@ -10,8 +10,8 @@ def _step(rank, model, batches, folder, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store = dist.FileStore(str(folder / "store"), len(batches))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=len(batches))
-    # A tiny bucket has a compiled model split into several graphs, as a large model would be.
-    parallel = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-3)
+    # A small bucket has a compiled model split into several graphs, as a large model would be.
+    parallel = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
     if backend is not None:
         parallel = torch.compile(parallel, backend=backend)
     for x in (batches[rank - 1], batches[rank]):

@@ -61,4 +61,12 @@ def build(name):
         options["weights_backbone"] = None
     if model == "googlenet":
         options.update(aux_logits=False, transform_input=True, init_weights=False)
-    return torchvision.models.get_model(model, **options)
+    with torch.device("meta" if model == "vgg11" else "cpu"):
+        network = torchvision.models.get_model(model, **options)
+    if model == "vgg11":  # Its plain head has 120 million weights.
+        network.classifier = nn.Linear(512 * 7 * 7, 10)
+        for layer in network.features.to_empty(device="cpu"):
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight)
+                nn.init.zeros_(layer.bias)
+    return network

@@ -3,8 +3,11 @@
 Eager mode needs only `as_packed`. The rest saves time or serves `torch.compile`.
 """
 
+import functools
+import inspect
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -42,6 +45,12 @@ def _find(path: str) -> Any:
     return found
 
 
+# The assertion that timm's layers leave in an fx graph.
+traced_assert = _find("_assert")
+
+# The override gets this from Dynamo for torch.utils.checkpoint. It exists only once Dynamo does.
+TRACED_CHECKPOINT = "tag_activation_checkpoint"
+
 # What F.interpolate and F.adaptive_avg_pool2d call. Only these look for an override in a size.
 RESIZERS = {
     _find(f"_C._nn.{name}"): mode
@@ -62,6 +71,13 @@ TRACING_NEEDS = [
     "_C._is_torch_function_all_disabled",
     "_guards.CompileContext.try_get",
     "_dynamo.symbolic_convert.InstructionTranslator.current_tx",
+    "_dynamo.variables.TorchInGraphFunctionVariable.torch_function_override_enabled",
+    "_dynamo.variables.torch_function.TensorWithTFOverrideVariable.unpack_var_sequence",
+    "_dynamo.variables.torch_function.can_dispatch_torch_function",
+    "_dynamo.variables.torch_function._flatten_vts",
+    "_dynamo.variables.torch_function._get_all_args",
+    "_dynamo.exc.unimplemented",
+    "_dynamo.exc.RestartAnalysis",
     "_dynamo.graph_break",
     "_assert_async",
     "_check",
@@ -83,21 +99,101 @@ def never_a_frame(function: Function) -> Function:
     return function
 
 
-@constant_while_tracing
-def _obstacle() -> str:
+_compile_context = _find("_guards.CompileContext.try_get") or (lambda: None)
+
+
+def _dispatching_functions() -> set[Any]:
+    """The functions that look for an override when they run eagerly."""
+    spaces = [
+        _find(f"_C.{name}") for name in ["_VariableFunctions", "_nn", "_fft", "_linalg", "_special"]
+    ]
+    found = [getattr(space, name) for space in spaces for name in dir(space) if name[:2] != "__"]
+    for function in vars(torch.nn.functional).values():
+        if inspect.isfunction(function) and "handle_torch_function" in function.__code__.co_names:
+            found.append(function)
+    return set(found)
+
+
+def _is_ours(variable: Any) -> bool:
+    kind = getattr(variable, "class_type", None) if variable.is_realized() else variable.peek_type()
+    return isinstance(getattr(kind, "_plain", None), PlainAlias)
+
+
+def _ours_in_tuples(variables: Iterable[Any]) -> Iterator[Any]:
+    for variable in variables:
+        if variable.is_realized() and isinstance(variable, torch._dynamo.variables.TupleVariable):
+            yield from filter(_is_ours, variable.items)
+            yield from _ours_in_tuples(variable.items)
+
+
+@functools.cache
+def _complete_dynamos_dispatch() -> None:
+    """Has Dynamo call our override wherever eager mode does. No other tensor is affected.
+
+    Left alone, it runs `torch.cat((x, y), 1)`, whose batches are in a tuple, and `F.hardswish(x)`,
+    which its list of functions lacks, on the packed buffer without a word.
+    """
+    dispatch = _find("_dynamo.variables.torch_function")
+    call = _find("_dynamo.variables.TorchInGraphFunctionVariable")
+    subclass = dispatch.TensorWithTFOverrideVariable
+    flatten, enabled = dispatch._flatten_vts, call.torch_function_override_enabled
+    unpack, functions = subclass.unpack_var_sequence, _dispatching_functions()
+
+    def flatten_tuples_too(variables: Any) -> Any:
+        flat = flatten(variables)
+        return [*flat, *_ours_in_tuples(flat)]
+
+    def enabled_for_ours(self: Any, tx: Any, args: Any, kwargs: Any) -> bool:
+        return enabled(self, tx, args, kwargs) or (
+            self.get_function() in functions
+            and dispatch.can_dispatch_torch_function(tx, args, kwargs)
+            and any(map(_is_ours, dispatch._get_all_args(args, kwargs)))
+        )
+
+    def unpack_unless_ours(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_ours(self):
+            why = "torchragged cannot trace iteration over images"
+            torch._dynamo.exc.unimplemented(gb_type=why, context="", explanation=why, hints=[])
+        return unpack(self, *args, **kwargs)
+
+    dispatch._flatten_vts = flatten_tuples_too
+    call.torch_function_override_enabled = enabled_for_ours
+    subclass.unpack_var_sequence = unpack_unless_ours
+
+
+def _prepare_dynamo() -> None:
     missing = [path for path in TRACING_NEEDS if _find(path) is None]
     if missing:
         raise RuntimeError(
             f"torchragged cannot be compiled under torch {torch.__version__}, which lacks "
             f"torch.{missing[0]}. Run the model without torch.compile, or upgrade torchragged"
         )
-    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tracer
-    # Inside a subgraph, Dynamo hands out plain tensors where batches belong.
-    while tracer.parent is not None:
-        if "checkpoint" not in str(tracer.source_target).lower():
-            return "a RaggedBatch inside an autograd.Function or a control-flow operator"
-        tracer = tracer.parent
-    return ""
+    if not _complete_dynamos_dispatch.cache_info().currsize:
+        _complete_dynamos_dispatch()
+        # What has been traced so far may have passed over the override.
+        raise torch._dynamo.exc.RestartAnalysis(restart_reason="the first RaggedBatch")
+
+
+def _translator() -> Any:
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+
+
+@constant_while_tracing
+def enter_subgraph() -> None:
+    """Allows batches in the subgraph being traced, which must take and return only their parts."""
+    _translator().output.current_tracer.takes_batches = True
+    # Dynamo turns overrides off while it traces one, and the user's code needs them.
+    _translator().symbolic_torch_function_state.torch_function_subclass_enabled = True
+
+
+@constant_while_tracing
+def _obstacle() -> str:
+    _prepare_dynamo()
+    tracer = _translator().output.current_tracer
+    # Inside any other subgraph, Dynamo hands out plain tensors where batches belong.
+    if tracer.parent is None or hasattr(tracer, "takes_batches"):
+        return ""
+    return "a RaggedBatch inside an autograd.Function or a control-flow operator"
 
 
 def break_graph(reason: str) -> None:
@@ -112,12 +208,22 @@ def check_traceable() -> None:
         break_graph(obstacle)
 
 
-_compile_context = _find("_guards.CompileContext.try_get") or (lambda: None)
+_SIZE_READERS = {Tensor.size, Tensor.stride, Tensor.storage_offset}
 
 
-def compiler_is_looking() -> bool:
+def _module_of(frame: Any) -> str | None:
+    return frame and frame.f_globals.get("__name__")
+
+
+def compiler_is_looking(func: Callable[..., Any]) -> bool:
     """The compiler reads a graph input's metadata through the override, and needs the buffer's."""
-    return _compile_context() is not None
+    if _compile_context() is None:
+        # Compiled code fetches symbolic sizes and strides through helpers in this module.
+        return (
+            func in _SIZE_READERS and _module_of(sys._getframe(1).f_back) == "torch._dynamo.utils"
+        )
+    _prepare_dynamo()
+    return True
 
 
 def assume(condition: bool) -> None:
@@ -128,7 +234,7 @@ def assume(condition: bool) -> None:
 
 def keep_in_graph(passed: Tensor) -> None:
     """Keeps a check, whose result nothing reads, from being dropped as dead code."""
-    torch._assert_async(passed)
+    torch._assert_async(passed, "the sizes do not match")
 
 
 def new_dynamic_size() -> Any:
@@ -167,6 +273,7 @@ class PlainAlias:
         if tensor is None:
             return self
         with as_packed(), torch.enable_grad():
+            tensor._consume()  # type: ignore[attr-defined]
             alias = Tensor.as_subclass(tensor, Tensor)
         mark_rows_dynamic(alias)
         # Guards tell inputs apart by address, so aliases have to outlive one run of the guards.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,10 +18,8 @@ from torchragged.layout import NCHW, PIXELS_FIRST, Layout
 from torchragged.ops.resample import reframe
 from torchragged.subclass import (
     BATCH_OVERRIDES,
-    UNGUARDED_OVERRIDES,
     Subclass,
     become,
-    name_of,
     plain,
     unsupported,
 )
@@ -35,6 +33,8 @@ class RaggedBatch(Subclass):
     Every operation gives each image what it would get alone, or raises. Make one with
     `from_images`, `from_packed`, `from_padded` or `torchragged.collate`.
     """
+
+    _overrides = BATCH_OVERRIDES
 
     _geometry: Geometry
     _layout: Layout
@@ -105,39 +105,10 @@ class RaggedBatch(Subclass):
         rows = cut(self.values(), geometry, canvas, fill=fill)
         return to_dense(rows, geometry.count, height, width, self._layout)
 
-    @classmethod
-    @_compat.never_a_frame
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if kwargs is None:
-            kwargs = {}
-        elif kwargs.get("out") is not None:
-            unsupported(f"{name_of(func)} with out=")
-        if is_dynamo_compiling():
-            _compat.check_traceable()
-        elif _compat.compiler_is_looking():
-            with _compat.as_packed():
-                return func(*args, **kwargs)
-        handler = BATCH_OVERRIDES.get(func)
-        if handler is not None:
-            with _compat.as_packed():
-                return handler(func, *args, **kwargs)
-        handler = UNGUARDED_OVERRIDES.get(func)
-        if handler is not None:
-            _compat.break_graph("a call into autograd")
-            return handler(func, *args, **kwargs)
-        if getattr(func, "__name__", "") == "__get__":  # `hasattr` must not raise.
-            raise AttributeError(f"a RaggedBatch has no attribute {name_of(func)}")
-        unsupported(name_of(func))
-
-    def as_subclass(self, cls: type) -> Any:
-        # torch does not route this one through the override, and it would expose the buffer.
-        unsupported(f"as_subclass({cls.__name__})")
+    def _consume(self) -> None:
+        node = self.grad_fn
+        if isinstance(node, _compat.PythonNode) and not hasattr(node, "takes_packed_gradients"):
+            _give_ragged_gradients(node, self)
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.unbind())
@@ -159,9 +130,6 @@ class RaggedBatch(Subclass):
             if self.requires_grad:
                 parts.append("requires_grad=True")
         return f"RaggedBatch({', '.join(parts)})"
-
-    def __format__(self, spec: str) -> str:
-        return repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         values = self.values().detach()
@@ -228,9 +196,11 @@ def unwrap(batch: RaggedBatch) -> Tensor:
     """A batch's packed tensor, for an op to consume. Valid under the guard only."""
     if is_dynamo_compiling():
         return plain(batch)
-    node = batch.grad_fn
-    if isinstance(node, _compat.PythonNode) and not hasattr(node, "takes_packed_gradients"):
-        _give_ragged_gradients(node, batch)
+    if batch.requires_grad:
+        batch._consume()
+    elif torch.is_grad_enabled():
+        # A checkpoint keeps such an input as it is, and later reads its shape without the guard.
+        return alias(batch)
     return batch
 
 
@@ -281,6 +251,7 @@ def _with_ragged_saved_outputs(context: type) -> type:
 
 
 def _view(values: Tensor, geometry: Geometry, layout: Layout) -> RaggedBatch:
+    _compat.check_traceable()
     _compat.assume(values.shape[0] == geometry.pixels)
     if values.shape[0] != geometry.pixels:
         raise ValueError(

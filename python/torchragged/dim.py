@@ -1,15 +1,14 @@
 """The H and W in a batch's shape: one number per image."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from torchragged import _compat
 from torchragged.geometry import Geometry, check_equal
-from torchragged.subclass import DIM_OVERRIDES, Subclass, become, name_of, plain
+from torchragged.subclass import DIM_OVERRIDES, Subclass, become, plain
 
 
 class Dim(Subclass):
@@ -22,38 +21,17 @@ class Dim(Subclass):
     # The geometry and axis that this is a side of, if it is one as it stands.
     _side: tuple[Geometry, int] | None
 
-    @classmethod
-    @_compat.never_a_frame
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        for kind in types:
-            if kind is not Dim and issubclass(kind, Subclass):
-                return NotImplemented  # The batch's handlers take Dims.
-        if is_dynamo_compiling():
-            _compat.check_traceable()
-        elif _compat.compiler_is_looking():
-            with _compat.as_packed():
-                return func(*args, **(kwargs or {}))
-        handler = DIM_OVERRIDES.get(func)
-        if handler is None:
-            if getattr(func, "__name__", "") == "__get__":
-                raise AttributeError(f"a RaggedBatch's H and W have no attribute {name_of(func)}")
-            refuse_one_number(name_of(func))
-        with _compat.as_packed():
-            return handler(func, *args, **(kwargs or {}))
+    _overrides = DIM_OVERRIDES
+    _precedence = 0
+
+    @staticmethod
+    def _refuse(what: str) -> NoReturn:
+        refuse_one_number(what)
 
     def __repr__(self) -> str:  # type: ignore[override]
         with _compat.as_packed():
             shown = ", ".join(str(value) for value in self[:8].tolist())
             return f"Dim({shown}{', ...' if len(self) > 8 else ''})"
-
-    def __format__(self, spec: str) -> str:
-        return repr(self)
 
     def __ceil__(self) -> Tensor:
         return self.ceil().long()

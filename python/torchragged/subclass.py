@@ -1,7 +1,8 @@
-"""What RaggedBatch and Dim share: the override tables, and changing a tensor's class."""
+"""What our tensor subclasses share: dispatch through a table, and changing a tensor's class."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,18 +11,92 @@ from torch.compiler import is_dynamo_compiling
 from torchragged import _compat
 
 Handler = Callable[..., Any]
-Table = dict[Callable[..., Any], Handler]
+Table = dict[Callable[..., Any] | str, Handler]
 
 # From a torch function to its handler, which is called as handler(function, *args, **kwargs) and
 # sees batches as their packed tensors. `overrides/` fills these.
 BATCH_OVERRIDES: Table = {}
 DIM_OVERRIDES: Table = {}
-# Handlers that may run the user's code, and so run outside the guard.
+STACK_OVERRIDES: Table = {}
+# Handlers that may run the user's code, and so run outside the guard. A key may be a name.
 UNGUARDED_OVERRIDES: Table = {}
+
+
+# torch.export passes Python's operators where eager mode and torch.compile pass tensor methods.
+_BINARY = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+_MIRRORED |= {prefix + name: f"r{name}" for name in _BINARY.split() for prefix in ("", "i")}
+_MIRRORED |= {
+    name: name for name in ("abs", "getitem", "invert", "matmul", "neg", "pos", "setitem")
+}
+OPERATORS = {
+    getattr(operator, f"__{name}__"): (
+        getattr(Tensor, f"__{name}__"),
+        getattr(Tensor, f"__{mirror}__"),
+    )
+    for name, mirror in _MIRRORED.items()
+}
+
+
+def as_method(func: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    method, mirrored = OPERATORS[func]
+    return (method, args) if isinstance(args[0], Tensor) else (mirrored, args[::-1])
 
 
 class Subclass(Tensor):
     _plain = _compat.PlainAlias()
+
+    _overrides: ClassVar[Table]
+    _precedence = 1  # A call goes to the class among its arguments that has the highest.
+
+    @classmethod
+    @_compat.never_a_frame
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if len(types) > 1:
+            for kind in types:
+                if issubclass(kind, Subclass) and kind._precedence > cls._precedence:
+                    return NotImplemented
+        if kwargs is None:
+            kwargs = {}
+        elif kwargs.get("out") is not None:
+            unsupported(f"{name_of(func)} with out=")
+        if is_dynamo_compiling():
+            _compat.check_traceable()
+            if func in OPERATORS:
+                func, args = as_method(func, args)
+        elif _compat.compiler_is_looking(func):
+            with _compat.as_packed():
+                return func(*args, **kwargs)
+        handler = cls._overrides.get(func)
+        if handler is not None:
+            with _compat.as_packed():
+                return handler(func, *args, **kwargs)
+        handler = UNGUARDED_OVERRIDES.get(func, UNGUARDED_OVERRIDES.get(name_of(func)))
+        if handler is not None:
+            return handler(func, *args, **kwargs)
+        if getattr(func, "__name__", "") == "__get__":  # `hasattr` must not raise.
+            raise AttributeError(f"a {cls.__name__} has no attribute {name_of(func)}")
+        cls._refuse(name_of(func))
+
+    @staticmethod
+    def _refuse(what: str) -> NoReturn:
+        unsupported(what)
+
+    def as_subclass(self, cls: type) -> Any:
+        # torch does not route this one through the override, and it would expose the buffer.
+        unsupported(f"as_subclass({cls.__name__})")
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    def _consume(self) -> None:
+        """Called under the guard when an op or a compiled graph takes this as an input."""
 
 
 _compat.mark_rows_dynamic(Subclass)
@@ -47,9 +122,10 @@ def become(fresh: Tensor, cls: type[Derived]) -> Derived:
     return fresh  # type: ignore[return-value]
 
 
-def name_of(function: Callable[..., Any]) -> str:
+@_compat.constant_while_tracing
+def name_of(function: Any) -> str:
     name = getattr(function, "__name__", str(function))
-    return function.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
 def unsupported(what: str) -> NoReturn:

@@ -6,17 +6,17 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from alone import assert_gradients_close, batch, check_alone, leaves
+from distributed import distributed_gradients
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
-
-import torchragged
-from alone import assert_gradients_close, batch, check_alone, leaves
-from distributed import distributed_gradients
-from oracle import assert_close
-from torchragged import RaggedBatch, _compat
 from unet import UNet
 from zoo import build, enliven
+
+import torchragged
+from oracle import assert_close
+from torchragged import RaggedBatch, _compat
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +88,13 @@ def model_named(name):
     return build(name)
 
 
-MODELS = ["unet", *(f"torchvision/{name}" for name in ("resnet18", "mobilenet_v3_small", "convnext", "FeaturePyramidNetwork"))]
+MODELS = [
+    "unet",
+    *(
+        f"torchvision/{name}"
+        for name in ("resnet18", "mobilenet_v3_small", "convnext", "FeaturePyramidNetwork")
+    ),
+]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -138,7 +144,10 @@ def test_a_fused_model():
 
 
 def test_distributed_data_parallel(tmp_path):
-    model, batches = enliven(Small()).double(), [batch(channels=3), batch([(3, 11), (6, 2)], 3)]
+    model, batches = (
+        enliven(UNet(width=12)).double(),
+        [batch([(9, 8)] * 3, 3), batch([(8, 11), (16, 9)], 3)],
+    )
     for image in (image for x in batches for image in x):
         (model(image[None]).square().sum() / 2).backward()
     for grads in distributed_gradients(model, batches, tmp_path, "aot_eager"):
@@ -223,10 +232,14 @@ def test_export(tmp_path):
     model, x = enliven(Small()).double(), batch(channels=3)
     dynamic = [{0: torch.export.Dim.DYNAMIC}] * 2
     inputs = x.values(), x.image_sizes
-    program = torch.export.export(OverPlainTensors(model), inputs, dynamic_shapes=dynamic, strict=True)
+    program = torch.export.export(
+        OverPlainTensors(model), inputs, dynamic_shapes=dynamic, strict=True
+    )
     torch.export.save(program, tmp_path / "model.pt2")
     other = batch([(3, 12), (8, 8), (2, 2), (7, 5)], 3)
-    values, sizes = torch.export.load(tmp_path / "model.pt2").module()(other.values(), other.image_sizes)
+    values, sizes = torch.export.load(tmp_path / "model.pt2").module()(
+        other.values(), other.image_sizes
+    )
     assert_close(values, model(other).values())
     assert torch.equal(sizes, other.image_sizes)
 

@@ -1,5 +1,4 @@
 import pytest
-
 import unet
 import upscale
 from alone import batch, check_alone

@@ -4,13 +4,13 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from alone import batch, leaves
 from torch import nn
+from zoo import PHOTO_SIZES, build, enliven
 
 import torchragged
-from alone import batch, leaves
 from oracle import assert_close
 from torchragged.nn.layers import PooledConv2d
-from zoo import PHOTO_SIZES, build, enliven
 
 
 def check_fused(model, device="cpu", sizes=PHOTO_SIZES):
@@ -56,7 +56,12 @@ def test_resnets_and_mobilenets_fuse_whole(name, residuals):
 
 
 @pytest.mark.parametrize(
-    "name", ["torchvision/lraspp_mobilenet_v3_large", "timm/tf_mobilenetv3_small_075", "timm/convnext_atto"]
+    "name",
+    [
+        "torchvision/lraspp_mobilenet_v3_large",
+        "timm/tf_mobilenetv3_small_075",
+        "timm/convnext_atto",
+    ],
 )
 def test_other_models_keep_their_outputs(name):
     check_fused(build(name))
@@ -89,7 +94,9 @@ class Custom(nn.Module):
     def __init__(self, body):
         super().__init__()
         self.conv, self.other, self.norm = nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)
-        self.stack = nn.Sequential(nn.Conv2d(3, 3, 3, padding="same", padding_mode="reflect"), nn.BatchNorm2d(3))
+        self.stack = nn.Sequential(
+            nn.Conv2d(3, 3, 3, padding="same", padding_mode="reflect"), nn.BatchNorm2d(3)
+        )
         self.body = body
 
     def forward(self, x):
@@ -125,7 +132,14 @@ def branches_and_reaches_inside(m, x):
 
 @pytest.mark.parametrize(
     "body",
-    [output_used_twice, input_changed_before_the_sum, sum_written_into_the_residual, shared_layers, broadcast_residual, branches_and_reaches_inside],
+    [
+        output_used_twice,
+        input_changed_before_the_sum,
+        sum_written_into_the_residual,
+        shared_layers,
+        broadcast_residual,
+        branches_and_reaches_inside,
+    ],
 )
 def test_awkward_models_keep_their_outputs(body):
     check_fused(Custom(body))

@@ -13,7 +13,7 @@ TORCHVISION = """
     deeplabv3_mobilenet_v3_large lraspp_mobilenet_v3_large FeaturePyramidNetwork
 """
 TIMM = """
-    convnextv2_atto tf_efficientnet_b0 resnetv2_50d_gn nf_regnet_b0 dm_nfnet_f0 hrnet_w18_small
+    convnextv2_atto tf_efficientnet_b0 resnetv2_50d_gn test_nfnet nf_regnet_b0 hrnet_w18_small
     ghostnetv2_100 resnest14d
 """
 MODELS = [
@@ -25,8 +25,8 @@ MODELS = [
 
 @pytest.mark.parametrize("name", MODELS)
 def test_outputs_and_gradients_match_each_image_alone(name):
-    # These three insist on multiples of 32, also for an image alone.
-    sizes = [(32, 96), (64, 32)] if name.startswith("smp") else PHOTO_SIZES
+    # These need multiples of 32, also for an image alone.
+    sizes = [(32, 96), (64, 32)] if "smp" in name or "hrnet" in name else PHOTO_SIZES
     model = enliven(build(name), sizes)
     # In float64, since a float32 network's ReLUs do not all switch where the oracle's do.
     outputs = check_alone(model, batch(sizes, 3), tolerance=1e-9)

@@ -69,6 +69,12 @@ def test_checkpoint(reentrant):
     assert_gradients_close(gradients(model), gradients(twin))
 
 
+def test_checkpoint_of_an_input_without_a_gradient():
+    conv, scale, x = nn.Conv2d(4, 4, 3).double(), torch.ones(4, 1, 1).requires_grad_(), batch()
+    checkpoint(lambda x: conv(x).sum() + (x * scale).sum(), x, use_reentrant=False).backward()
+    assert_close(scale.grad.flatten(), x.values().sum(0))
+
+
 def test_grad_cam():
     model, kept = classifier().double(), {}
     model[3].register_forward_hook(lambda _, __, output: kept.update(features=output))

@@ -1,140 +1,42 @@
-"""Each line is evaluated on a batch and on each image alone.
-
-x and y are [N, 4, H, W], m is [N, 1, H, W], k is [N, H, W] labels, s is [N, 4, 1, 1] and t is
-[N, 1, 1, 1]; c is a [4, 1, 1] that all images share. n, h and w are x's sizes.
-"""
-
-import math
-
 import pytest
-import torch
-import torch.nn.functional as F
-from alone import SIZES, batch, check_alone
-
-from torchragged import RaggedBatch
-
-POINTWISE = """
-x + y, x - y, x * y, x / y, x**2, 2**x, -x, abs(x), 1 - x, 1 / x, x % 0.7, (x * 3).detach() // 2
-x < y, x >= 0, x == x, x != y, (x > 0) & (y > 0), (x > 0) | (m > 0), ~(x > 0), (x > 0) ^ (s > 0)
-x * c, c * x, c - x, x / c[None], x + c.sum(), torch.add(x, c, alpha=2), torch.atan2(c, x)
-x * s, s * x, x + s, s + x, x - s, s - x, x / s, s / x, torch.maximum(x, s), torch.min(s, x)
-x * t, t + x, x - t, t / x, m * s, s + m, m - s, m * t, m * c
-x * m, m - x, torch.where(m > 0, x, y), torch.where(s > 0, x, 0.0), x.where(y > 0, c)
-x.clamp(min=s), x.clamp(c, c + 1), x.clamp(max=m), x.masked_fill(m > 0, -1), x.lerp(y, s)
-torch.addcmul(c, x, s), torch.addcmul(s, x, y, value=2), x.max(y), torch.mul(input=x, other=s)
-x.clone().add_(y), x.clone().mul_(s), x.clone().sub_(c).relu_(), x.clone().copy_(m)
-F.relu(x * 1, inplace=True), F.hardswish(x * 1, inplace=True), F.silu(x), F.gelu(x), F.mish(x)
-F.leaky_relu(x, 0.2), F.elu(x), F.softplus(x), F.relu6(x), F.hardsigmoid(x).detach() > 0.5, x.erf()
-F.prelu(x, c.flatten()), F.prelu(x, c.flatten()[:1]), F.threshold(x, 0.1, 2), F.logsigmoid(x)
-x.long(), x.bool(), k.to(x), c.type_as(x) * x, x.contiguous(memory_format=torch.channels_last)
-torch.zeros_like(x), torch.full_like(k, 3), x.new_ones(x.shape), x.new_zeros((n, 2, 1, 1))
-torch.ones(n, 2, h, w, dtype=torch.long), torch.full((n, h, w), 2), s.new_ones(n, h, w, 3)
-F.dropout(x, 0.5, False), F.dropout2d(x, 0.5, False), F.dropout2d(x, 1.0)
-"""
-CHANNELS = """
-torch.cat([x, m, y], 1), torch.cat((x, y), dim=-3), torch.stack([x, y], 1), torch.stack([k, k], -1)
-x.split(3, 1), x.split([1, 3], dim=1), x.chunk(2, 1), torch.tensor_split(x, 3, 1), x.unbind(1)
-x[:, 0], x[:, 1:3], x[:, ::2], x[:, [2, 0, 0]], x[:, None], x[..., None], x[:, -1, None], x[...]
-x.narrow(1, 1, 2), x.select(1, 2), x.index_select(1, torch.tensor([3, 1], device=x.device))
-x.softmax(1), F.log_softmax(x, dim=1), x.argmax(1), x.argmin(1, keepdim=True), x.max(1), x.cumsum(1)
-x.topk(2, 1), x.sort(1), x.gather(1, k[:, None]), F.normalize(x), F.glu(x, 1), x.prod(1)
-F.cosine_similarity(x, y), F.one_hot(k, 4), F.channel_shuffle(x, 2), x.repeat_interleave(2, 1)
-x.permute(0, 2, 3, 1), x.movedim(1, -1).movedim(-1, 1), x.permute(0, 2, 3, 1) * c.flatten()
-F.linear(x.permute(0, 2, 3, 1), c[:, 0] * c[:, 0].T, c.flatten()).permute(0, 3, 1, 2)
-F.layer_norm(x.permute(0, 2, 3, 1), [4], c.flatten(), c.flatten()), x.movedim(1, 3) @ c[:, 0]
-x.permute(0, 2, 3, 1)[..., 1], x.permute(0, 2, 3, 1) * s.permute(0, 2, 3, 1)
-x.view(n, 2, 2, h, w).transpose(1, 2).contiguous().view(n, -1, h, w), x.unflatten(1, (2, 2))
-x.reshape(n, 2, -1, h, w).sum(1), x.view(-1, 2, 2, h, w).flatten(1, 2), x.view_as(y)
-x.view(n, 2, 2, h, w) * s.view(n, 2, 2, 1, 1), x.view(n, 2, 2, h, w).var((2, 3, 4), keepdim=True)
-k.unsqueeze(1), m.squeeze(1), x.squeeze(1), x.unsqueeze(-1).squeeze(-1), x.flip(1)
-m.expand_as(x), s.expand_as(x), c.expand(n, 4, h, w), m.expand(-1, 3, -1, -1), t.expand(-1, 2, h, w)
-m.repeat(1, 3, 1, 1), s.repeat(1, 2, h, w), F.pad(x, (0, 0, 0, 0, 1, 2), value=3)
-x.flatten(2), x.flatten(1), x.view(n, 4, h * w), x.reshape(n, 2, -1), x.flatten(2).view(x.shape)
-F.layer_norm(x.flatten(2).transpose(1, 2), [4]).transpose(1, 2).reshape(n, 4, h, w)
-"""
-REDUCTIONS = """
-x.mean([2, 3]), x.mean((-1, -2), keepdim=True), x.sum((2, 3)), x.mean((1, 2, 3)), x.sum([1, 2, 3])
-x.mean(1), x.sum(1, keepdim=True), x.var(1), x.std(1, unbiased=False), x.norm(dim=1), x.amax(1)
-x.var((2, 3)), x.std((2, 3), False, True), x.var((1, 2, 3), correction=2), torch.var_mean(x, (2, 3))
-torch.std_mean(x, dim=(1, 2, 3), keepdim=True), (x * 0).std((2, 3)), x.mean(axis=(2, 3))
-x.norm(dim=(2, 3)), x.norm(1, (1, 2, 3), True), x.norm(math.inf, (2, 3)), (x * 0).norm(2, (2, 3))
-x.permute(0, 2, 3, 1).norm(p=2, dim=(1, 2), keepdim=True), torch.linalg.vector_norm(x, 3, (2, 3))
-x.amax((2, 3)), x.amin((1, 2, 3), keepdim=True), x.round().amax((2, 3)), x.clamp(max=0).amax((2, 3))
-k.sum((1, 2)), k.amax((1, 2)), (x > 2).any((2, 3)), (x > -2).all((1, 2, 3)), k.count_nonzero((1, 2))
-x.logsumexp((2, 3)), x.flatten(2).softmax(-1), x.flatten(1).log_softmax(1)
-x.flatten(2).mean(-1), x.reshape(n, -1).norm(2, dim=1), x.reshape(n, 2, -1).var(-1, keepdim=True)
-x.mean(3).mean(2), x.sum(2).sum(-1), x.mean(2, keepdim=True), x.sum(3, keepdim=True), x.mean(3)
-x.sum((2, 3)) / (h * w), x / (h * w) ** 0.5, x * h + w
-F.group_norm(x, 2, c.flatten(), c.flatten()), F.instance_norm(x), F.layer_norm(x, x.shape[1:])
-F.layer_norm(x, x.shape[2:]), F.batch_norm(x, c.flatten(), c.flatten().abs())
-"""
-SPATIAL = """
-F.max_pool2d(x, 2), F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x, 2, (1, 3), 1, 2, True)
-F.max_pool2d(x[:, 0], 3, 1), F.avg_pool2d(x, 2, ceil_mode=True)
-F.avg_pool2d(x, 3, 2, 1, True, False)
-F.avg_pool2d(x, (2, 3), 3, 1, True), F.avg_pool2d(x, 3, 1, 1, divisor_override=2)
-F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (3, 7)), F.adaptive_avg_pool2d(x, (None, 2))
-F.adaptive_max_pool2d(x, 1), F.adaptive_max_pool2d(x, (2, 3)), F.adaptive_avg_pool2d(x, (h // 2, w))
-F.avg_pool2d(x, x.shape[2:]), F.max_pool2d(x, (h, w)), F.avg_pool2d(x, (h // 2, 3), ceil_mode=True)
-F.max_pool2d(x, (h, 1), (1, 1)), F.max_pool2d(x, 3, 2, (h % 2, w % 2))
-F.pad(x, (1, 2, 0, 3)), F.pad(x, (-1, 2, 1, -2), value=-math.inf), F.pad(x, (1, 1))
-F.pad(k, (1, 0))
-F.pad(x, (3, 2, 1, 0), "reflect"), F.pad(x, (5, -1, 2, 2), "replicate")
-F.pad(x, (1,) * 4, "circular")
-F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 2, 2, 1)), F.pad(x, (0, -w % 4, 0, -h % 4), "reflect")
-F.pad(x, (0, (8 - w % 8) % 8, 0, math.ceil(h / 8) * 8 - h))[..., :h, :w] + y
-x[:, :, 1:, :-1], x[..., ::2, 1::3], x[:, 1:, h // 2 :, : w - 1], k[:, -3:], x[..., :100, -100:]
-x.flip(-1), x.flip([2, 3]), torch.flip(x, (1, 2)), k.flip(1)
-F.interpolate(x, scale_factor=2), F.interpolate(x, scale_factor=(1.7, 0.6), mode="nearest-exact")
-F.interpolate(x, scale_factor=1.5, mode="bilinear"), F.interpolate(x, (3, 8), mode="bicubic")
-F.interpolate(x, scale_factor=1.5, mode="bilinear", recompute_scale_factor=True)
-F.interpolate(x, scale_factor=0.7, mode="bicubic", align_corners=True), F.interpolate(x, 6)
-F.interpolate(F.max_pool2d(x, 2), y.shape[-2:], mode="bilinear", align_corners=True) + y
-F.interpolate(s, (h, w), mode="bilinear") + y, F.interpolate(s, x.size()[2:])
-F.interpolate(x, (h * 2, 3))
-F.interpolate(F.adaptive_avg_pool2d(x, 3), size=(h, w), mode="bicubic", align_corners=False)
-F.interpolate(x, scale_factor=0.5, mode="area"), F.adaptive_avg_pool2d(s, (h, w))
-F.pixel_shuffle(x, 2), F.pixel_unshuffle(F.interpolate(x, scale_factor=3), 3)
-F.conv2d(x, kernel, padding="same"), F.conv2d(x, kernel, None, 2, "valid")
-F.conv2d(x, kernel[:, :2], c.flatten(), (2, 1), (1, 2), (1, 2), 2), F.conv_transpose2d(x, kernel)
-F.conv_transpose2d(x, kernel[:, :2], c.flatten(), 2, 1, 1, 2)
-F.conv_transpose2d(x, kernel, None, 1, 0, 1, 1, 2)
-F.conv_transpose2d(x, kernel, stride=2, output_padding=(h % 2, w % 2))
-"""
-LOSSES = """
-F.mse_loss(x, y, reduction="none"), F.l1_loss(x, y, reduction="none")
-F.smooth_l1_loss(x, y, reduction="none", beta=0.5), F.huber_loss(x, y, reduction="none")
-F.binary_cross_entropy(x.sigmoid(), y.detach().sigmoid(), c.abs(), reduction="none")
-F.binary_cross_entropy_with_logits(x, y.sigmoid(), s.detach(), pos_weight=c, reduction="none")
-F.cross_entropy(x, k, c.flatten().abs(), ignore_index=1, label_smoothing=0.1, reduction="none")
-F.cross_entropy(x, y.softmax(1), reduction="none"), F.nll_loss(x, k, reduction="none")
-"""
-
-
-def check_line(line, device="cpu"):
-    shared = {"c": torch.randn(4, 1, 1).double(), "kernel": torch.randn(4, 4, 3, 2).double()}
-    labels = RaggedBatch.from_images([torch.randint(4, size) for size in SIZES])
-
-    def evaluate(x, y, m, k, s, t):
-        n, _, h, w = x.shape
-        names = {name: value.to(x.device) for name, value in shared.items()}
-        names.update(x=x, y=y, m=m, k=k, s=s, t=t, n=n, h=h, w=w, F=F, math=math, torch=torch)
-        return eval(line, names)
-
-    rows = [torch.randn(len(SIZES), channels, 1, 1).double() for channels in (4, 1)]
-    check_alone(evaluate, batch(), batch(), batch(channels=1), labels, *rows, device=device)
-
-
-def lines(text):
-    return text.strip().splitlines()
+from expressions import (
+    MISMATCHES,
+    ON_PACKED_VALUES,
+    UNSUPPORTED,
+    WITH_KERNELS,
+    check_line,
+    evaluate_refused,
+)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("line", lines(POINTWISE) + lines(REDUCTIONS) + lines(SPATIAL))
+@pytest.mark.parametrize("line", WITH_KERNELS)
 def test_with_kernels(backend, line):
     check_line(line, backend.device)
 
 
-@pytest.mark.parametrize("line", lines(CHANNELS) + lines(LOSSES))
+@pytest.mark.parametrize("line", ON_PACKED_VALUES)
 def test_on_packed_values(line):
     check_line(line)
+
+
+@pytest.mark.parametrize("line", UNSUPPORTED)
+def test_unsupported_operations_point_to_per_image(line):
+    with pytest.raises(NotImplementedError, match=r"torchragged\.per_image"):
+        evaluate_refused(line)
+
+
+def test_a_size_is_not_a_scalar_argument():
+    with pytest.raises((TypeError, NotImplementedError)):
+        evaluate_refused("torch.arange(h)")
+
+
+def test_the_error_names_the_operation():
+    with pytest.raises(NotImplementedError, match=r"^grid_sample is not supported"):
+        evaluate_refused("F.grid_sample(x, torch.ones(3, 1, 1, 2), align_corners=False)")
+
+
+@pytest.mark.parametrize("line", MISMATCHES)
+def test_mismatches_name_their_cause(line):
+    with pytest.raises(RuntimeError, match=MISMATCHES[line]):
+        evaluate_refused(line)

@@ -20,6 +20,7 @@ _ACTIVATIONS = {
     "relu": "relu",
     "relu_": "relu",
     F.relu6: "relu6",
+    F.hardtanh: "relu6",
     torch.sigmoid: "sigmoid",
     "sigmoid": "sigmoid",
     F.silu: "silu",
@@ -92,7 +93,9 @@ class _Part(nn.Module):
 
 
 def _is_call(node: fx.Node | None, *targets: Any) -> bool:
-    return node is not None and node.op in ("call_function", "call_method") and node.target in targets
+    return (
+        node is not None and node.op in ("call_function", "call_method") and node.target in targets
+    )
 
 
 def _only_user(node: fx.Node) -> Any:
@@ -129,12 +132,18 @@ class _Rewriter:
         fx.map_arg(given, used.append)
         if any(source.op != "get_attr" for source in used):
             return None
-        return dict(fx.map_arg(given, lambda source: operator.attrgetter(source.target)(self.module)))  # type: ignore[arg-type]
+        return dict(
+            fx.map_arg(given, lambda source: operator.attrgetter(source.target)(self.module))
+        )  # type: ignore[arg-type]
 
     def _take_activation(self, chain: list[fx.Node]) -> str | None:
         user = _only_user(chain[-1])
         if not _is_call(user, *_ACTIVATIONS) or user.kwargs.get("approximate", "none") != "none":
             return None
+        if user.target is F.hardtanh:  # What nn.ReLU6 calls.
+            bounds = self._constants(user) or {}
+            if (bounds.get("min_val"), bounds.get("max_val")) != (0, 6):
+                return None
         chain.append(user)
         return _ACTIVATIONS[user.target]
 
@@ -173,10 +182,14 @@ class _Rewriter:
         if node.op == "call_module":
             layer = self.module.get_submodule(str(node.target))
             known = type(layer).__module__.startswith(("torch.nn", "torchragged"))
-            return not known or getattr(layer, "inplace", False) or any(True for _ in layer.children())
+            return (
+                not known or getattr(layer, "inplace", False) or any(True for _ in layer.children())
+            )
         name = getattr(node.target, "__name__", str(node.target))
         writes = name.endswith("_") or name == "setitem" or node.target in AUGMENTED
-        return node.op != "get_attr" and (writes or "out" in node.kwargs or bool(node.kwargs.get("inplace")))
+        return node.op != "get_attr" and (
+            writes or "out" in node.kwargs or bool(node.kwargs.get("inplace"))
+        )
 
     def _take_pool(self, chain: list[fx.Node]) -> bool | None:
         """Whether the global average keeps H and W as ones, or None if there is none."""
@@ -185,7 +198,11 @@ class _Rewriter:
             size = (*user.args[1:], *user.kwargs.values())[0]
             keepdim = True if size in (1, (1, 1), [1, 1]) else None
         elif _is_call(user, torch.mean, "mean"):
-            given = {"keepdim": False, **dict(zip(("dim", "keepdim"), user.args[1:])), **user.kwargs}
+            given = {
+                "keepdim": False,
+                **dict(zip(("dim", "keepdim"), user.args[1:])),
+                **user.kwargs,
+            }
             dims = given.pop("dim", None)
             spatial = isinstance(dims, (tuple, list)) and set(dims) in ({2, 3}, {-1, -2})
             keepdim = given["keepdim"] if spatial and len(given) == 1 else None
@@ -210,7 +227,11 @@ class _Rewriter:
         weight, bias = conv.pop("weight"), conv.pop("bias")
         shape = weight.shape[1] * conv["groups"], weight.shape[0], tuple(weight.shape[2:])
         options = {**conv, "activation": activation, "device": "meta"}
-        layer = Conv2d(*shape, **options) if keepdim is None else PooledConv2d(*shape, keepdim=keepdim, **options)
+        layer = (
+            Conv2d(*shape, **options)
+            if keepdim is None
+            else PooledConv2d(*shape, keepdim=keepdim, **options)
+        )
         self._replace(chain, place, _holding(layer, weight, bias), residual)
 
     def _fuse_norm(self, node: fx.Node) -> None:

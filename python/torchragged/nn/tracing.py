@@ -3,7 +3,7 @@
 import dis
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ def _is_traceable(module: nn.Module) -> bool:
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def __init__(self, opaque: set[nn.Module]) -> None:
+    def __init__(self, opaque: Container[nn.Module] = ()) -> None:
         super().__init__()
         self.opaque = opaque
         self.failed: nn.Module | None = None
@@ -86,6 +86,17 @@ class _Tracer(fx.Tracer):
             raise
 
 
+def _drop_rank_assertions(graph: fx.Graph) -> None:
+    """timm's norms assert `x.ndim == 4`, which would count as another use of `x`."""
+    for node in [node for node in graph.nodes if node.target is getattr and node.args[1] == "ndim"]:
+        for test in [user for user in node.users if user.target is operator.eq]:
+            if all(user.target is _compat.traced_assert for user in test.users):
+                for dead in (*test.users, test):
+                    graph.erase_node(dead)
+        if not node.users:
+            graph.erase_node(node)
+
+
 def trace(module: nn.Module) -> fx.GraphModule | None:
     """A module in eval mode as a graph, or None. Submodules that resist tracing stay whole."""
     # With more arguments, `if mask is None` would be decided once and for all.
@@ -97,9 +108,12 @@ def trace(module: nn.Module) -> fx.GraphModule | None:
         tracer = _Tracer(opaque)
         try:
             with torch.no_grad():
-                return fx.GraphModule(module, tracer.trace(module), type(module).__name__)
+                graph = tracer.trace(module)
         except Exception:  # Whatever a model's own code raises on meeting a proxy.
             if tracer.failed is None or tracer.failed in opaque:
                 break
             opaque.add(tracer.failed)
+        else:
+            _drop_rank_assertions(graph)
+            return fx.GraphModule(module, graph, type(module).__name__)
     return None

@@ -4,6 +4,7 @@ from torchragged.overrides import (  # noqa: F401
     attributes,
     autograd,
     channels,
+    compiler,
     conv,
     creation,
     indexing,
@@ -14,5 +15,6 @@ from torchragged.overrides import (  # noqa: F401
     reduce,
     resample,
     sizes,
+    stack,
     views,
 )

@@ -16,7 +16,7 @@ from torchragged.overrides.support import (
     rank_of,
     shape_of,
 )
-from torchragged.subclass import DIM_OVERRIDES, plain
+from torchragged.subclass import DIM_OVERRIDES, STACK_OVERRIDES, plain
 
 # Facts that are the same for a batch, or a Dim, and for the tensor under it.
 _PROPERTIES = """
@@ -29,6 +29,7 @@ _OF_THE_BUFFER = "data_ptr is_pinned is_shared nelement record_stream untyped_st
 
 
 @override(*_SHARED, table=DIM_OVERRIDES)
+@override(*_SHARED, table=STACK_OVERRIDES)
 @override(*_SHARED, *methods(_OF_THE_BUFFER), *named("numel"), *getters("nbytes"))
 def fact(func: Function, input: Any, *args: Any) -> Any:
     return func(plain(input), *args)

@@ -23,7 +23,8 @@ from torchragged.overrides.support import (
     rank_of,
 )
 from torchragged.overrides.views import new_axis
-from torchragged.subclass import plain, unsupported
+from torchragged.stack import as_stack
+from torchragged.subclass import name_of, plain, unsupported
 
 
 def channel_axis(batch: RaggedBatch, dim: Any, what: str) -> tuple[int, int]:
@@ -50,7 +51,7 @@ def _along_channels(names: str, position: int, default: int | None) -> None:
 
     @override(*named(names))
     def along_channels(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
-        what, positional = func.__name__, len(args) > position
+        what, positional = name_of(func), len(args) > position
         axis, packed = channel_axis(
             input, args[position] if positional else kwargs.get("dim", default), what
         )
@@ -107,8 +108,8 @@ def narrow(func: Function, input: RaggedBatch, dim: int, start: int, length: int
 def split(func: Function, input: Any, *args: Any, dim: int = 0, **kwargs: Any) -> Any:
     sections = args[0] if args else next(iter(kwargs.values()))
     dim = args[1] if len(args) > 1 else dim
-    if axis_of(dim, rank_of(batch_of(input, func.__name__))) != 0:
-        axis, packed = channel_axis(input, dim, func.__name__)
+    if axis_of(dim, rank_of(batch_of(input, name_of(func)))) != 0:
+        axis, packed = channel_axis(input, dim, name_of(func))
         return wrap_results(func(unwrap(input), sections, packed), input, [axis])
     _compat.break_graph("a split over images")
     parts = func(torch.arange(input._geometry.count, device="cpu"), sections, 0)
@@ -138,6 +139,8 @@ def cat(func: Function, tensors: Sequence[Any], dim: int = 0, axis: int | None =
 @override(torch.stack)
 def stack(func: Function, tensors: Sequence[Any], dim: int = 0) -> Tensor:
     batches = [batch_of(tensor, "stack of plain tensors") for tensor in tensors]
+    if axis_of(dim, rank_of(batches[0]) + 1) == 0:
+        return as_stack(stack(func, batches, 1))
     packed, layout = new_axis(batches[0], dim, "stack")
     values = torch.stack([matching(batch, batches[0], "stack") for batch in batches], packed)
     return wrap(values, batches[0]._geometry, layout)

@@ -22,15 +22,15 @@ from torchragged.overrides.support import (
     spread,
 )
 from torchragged.overrides.views import check_sides
-from torchragged.subclass import DIM_OVERRIDES, plain, unsupported
+from torchragged.subclass import DIM_OVERRIDES, name_of, plain, unsupported
 
 
 @override(*named("empty_like full_like ones_like rand_like randint_like randn_like zeros_like"))
 def like(
     func: Function, input: Any, *args: Any, memory_format: Any = None, **kwargs: Any
 ) -> Tensor:
-    others = [dense(argument, func.__name__) for argument in args]
-    return wrap_like(func(plain(batch_of(input, func.__name__)), *others, **kwargs), input)
+    others = [dense(argument, name_of(func)) for argument in args]
+    return wrap_like(func(plain(batch_of(input, name_of(func))), *others, **kwargs), input)
 
 
 def _parse(shape: tuple[Any, ...], what: str) -> tuple[Geometry, Layout, tuple[int, ...]]:
@@ -63,7 +63,7 @@ def _create(make: Function, what: str, args: tuple[Any, ...], kwargs: dict[str, 
 
 @override(*named("empty full ones rand randn zeros", [torch]), table=DIM_OVERRIDES)
 def from_shape(func: Function, *args: Any, **kwargs: Any) -> Tensor:
-    return _create(func, func.__name__, args, kwargs)
+    return _create(func, name_of(func), args, kwargs)
 
 
 _NEW = methods("new_empty new_full new_ones new_zeros")
@@ -73,7 +73,7 @@ _NEW = methods("new_empty new_full new_ones new_zeros")
 @override(*_NEW, table=DIM_OVERRIDES)
 def new(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     model = plain(input) if isinstance(input, RaggedBatch) else input
-    return _create(getattr(model, func.__name__), func.__name__, args, kwargs)
+    return _create(getattr(model, name_of(func)), name_of(func), args, kwargs)
 
 
 @override(Tensor.new_tensor)

@@ -10,7 +10,7 @@ from torchragged.batch import RaggedBatch, unwrap, wrap, wrap_like
 from torchragged.layout import PIXELS_FIRST
 from torchragged.overrides.broadcast import align_all, matching
 from torchragged.overrides.support import Function, convert, dense, named, nchw, override, wide_type
-from torchragged.subclass import unsupported
+from torchragged.subclass import name_of, unsupported
 
 _ELEMENTWISE = """
     binary_cross_entropy binary_cross_entropy_with_logits huber_loss l1_loss mse_loss smooth_l1_loss
@@ -20,7 +20,7 @@ _ELEMENTWISE = """
 
 @override(*named(_ELEMENTWISE, [F]))
 def elementwise_loss(func: Function, *args: Any, **kwargs: Any) -> Tensor:
-    batch, operands, keywords = align_all(args, kwargs, func.__name__)
+    batch, operands, keywords = align_all(args, kwargs, name_of(func))
     loss = func(*operands, **keywords)
     return loss if loss.dim() == 0 else wrap_like(loss, batch)
 
@@ -37,7 +37,7 @@ def class_loss(
     reduction: str = "mean",
     **kwargs: Any,
 ) -> Tensor:
-    what = func.__name__
+    what = name_of(func)
     scores = nchw(input, what)
     if size_average is not None or reduce is not None:
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"

@@ -23,7 +23,7 @@ from torchragged.overrides.support import (
     wide_type,
 )
 from torchragged.overrides.views import check_shape
-from torchragged.subclass import unsupported
+from torchragged.subclass import name_of, unsupported
 
 
 def _normalize(
@@ -131,11 +131,11 @@ def _whole_image_norm(
 def layer_norm(
     func: Function, input: Any, normalized_shape: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
-    values, layout = unwrap(batch_of(input, func.__name__)), input._layout
+    values, layout = unwrap(batch_of(input, name_of(func))), input._layout
     if func is F.layer_norm and has_dim(normalized_shape):
         return _whole_image_norm(input, normalized_shape, *args, **kwargs)
     if len(normalized_shape) > values.dim() - 1 - layout.lead - layout.flat:
-        unsupported(f"{func.__name__} over H or W")
+        unsupported(f"{name_of(func)} over H or W")
     for parameter in (*args, *kwargs.values()):
-        dense(parameter, func.__name__)
+        dense(parameter, name_of(func))
     return wrap_like(func(values, normalized_shape, *args, **kwargs), input)

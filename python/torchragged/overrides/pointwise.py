@@ -24,7 +24,7 @@ from torchragged.overrides.support import (
     rank_of,
     wide_type,
 )
-from torchragged.subclass import plain, unsupported
+from torchragged.subclass import name_of, plain, unsupported
 
 _ARITHMETIC = """
     abs absolute acos acosh addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2
@@ -60,10 +60,11 @@ _IN_PLACE = " ".join(f"{name}_" for name in f"{_ALL} {_FILLS} add sub mul".split
 
 @override(*named(_ALL), *methods(_OPERATORS))
 def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
-    batch, operands, keywords = align_all(args, kwargs, func.__name__)
+    batch, operands, keywords = align_all(args, kwargs, name_of(func))
     result = func(*operands, **keywords)
     if operands and result is operands[0]:  # With inplace=True, or dropout that drops nothing.
-        return write_back(args[0]) if kwargs.get("inplace") else args[0]
+        untouched = name_of(func).endswith("dropout") and not kwargs.get("inplace")
+        return args[0] if untouched else write_back(args[0])
     if has_dim(args) and result.is_floating_point() and plain(batch).is_floating_point():
         result = convert(result, plain(batch).dtype)  # A Dim stands for a Python number.
     return wrap_like(result, batch)
@@ -73,10 +74,10 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
 def in_place(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
     if not isinstance(input, RaggedBatch):
         raise RuntimeError(
-            f"{func.__name__}: a plain tensor cannot take a RaggedBatch in place; "
+            f"{name_of(func)}: a plain tensor cannot take a RaggedBatch in place; "
             "write `a = a + x` in place of `a += x`"
         )
-    _, operands, keywords = align_all((input, *args), kwargs, func.__name__)
+    _, operands, keywords = align_all((input, *args), kwargs, name_of(func))
     func(*operands, **keywords)
     return write_back(input)
 
@@ -105,7 +106,7 @@ def _affine(batch: RaggedBatch, values: Tensor, scale: Any, shift: Any) -> Tenso
 def _commutative(func: Function, args: Any, kwargs: dict[str, Any], scales: bool) -> Tensor:
     if len(args) == 2 and not kwargs:
         batch, operand = args if isinstance(args[0], RaggedBatch) else args[::-1]
-        fused = _with_image_operand(batch, operand, func.__name__)
+        fused = _with_image_operand(batch, operand, name_of(func))
         if fused is not None:
             values, rows = fused
             return _affine(batch, values, rows if scales else None, None if scales else rows)
@@ -125,7 +126,7 @@ def add(func: Function, *args: Any, **kwargs: Any) -> Tensor:
 @override(*named("sub __sub__"))
 def subtract(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) == 2 and not kwargs:
-        fused = _with_image_operand(args[0], args[1], func.__name__)
+        fused = _with_image_operand(args[0], args[1], name_of(func))
         if fused is not None:
             return _affine(args[0], fused[0], None, -fused[1])
     return pointwise(func, *args, **kwargs)
@@ -150,9 +151,9 @@ def prelu(func: Function, input: Any, weight: Tensor) -> Tensor:
 def drop_channels(
     func: Function, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    values = planes(input, func.__name__)
+    values = planes(input, name_of(func))
     if values.dim() != 2:
-        unsupported(f"{func.__name__} of anything but [N, C, H, W]")
+        unsupported(f"{name_of(func)} of anything but [N, C, H, W]")
     shape = input._geometry.count, values.shape[1], 1, 1
     if not training or p == 0:
         return input
@@ -174,17 +175,20 @@ def drop_channels(
 
 @override(*named("allclose equal"))
 def compare_whole(func: Function, input: Any, other: Any, *args: Any, **kwargs: Any) -> bool:
-    if func.__name__ == "equal":
+    if name_of(func) == "equal":
         sizes = [batch_of(batch, "equal")._geometry.sizes for batch in (input, other)]
         if input._layout != other._layout or not torch.equal(*sizes):
             return False
-    return func(*align_all((input, other), {}, func.__name__)[1], *args, **kwargs)
+    return func(*align_all((input, other), {}, name_of(func))[1], *args, **kwargs)
 
 
 _CONVERSIONS = """
     bfloat16 bool byte char clone contiguous cpu cuda detach detach_ double float half int long
     pin_memory requires_grad_ share_memory_ short to type type_as
 """
+
+
+_ON_THE_OBJECT = methods("detach_ requires_grad_")
 
 
 @override(*methods(_CONVERSIONS), torch.clone, torch.detach, *getters("data"))
@@ -195,7 +199,7 @@ def convert_values(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any
     others = [plain(arg) if isinstance(arg, RaggedBatch) else arg for arg in args]
     if not isinstance(input, RaggedBatch):
         return func(input, *others, **kwargs)
-    values = unwrap(input)
+    values = plain(input) if func in _ON_THE_OBJECT else unwrap(input)
     result = func(values, *others, **kwargs)
     if result is values:
         return input

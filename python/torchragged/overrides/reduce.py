@@ -23,7 +23,7 @@ from torchragged.overrides.support import (
     override,
     rank_of,
 )
-from torchragged.subclass import unsupported
+from torchragged.subclass import name_of, unsupported
 
 # (values, packed axes, keepdim) -> a tensor or a tuple of them.
 Packed = Callable[[Tensor, list[int], bool], Any]
@@ -106,7 +106,7 @@ def sum_or_mean(
     **kwargs: Any,
 ) -> Tensor:
     dim, keepdim = _numpy_names(dim, keepdim, kwargs)
-    what = func.__name__
+    what = name_of(func)
     axes, layout = _reduced_axes(batch_of(input, what), dim), input._layout
     if len(axes) == 1 and not layout.flat and axes[0] in layout.pixel_axes():
         return _along_one_side(input, axes[0], keepdim, what == "sum", dtype)
@@ -126,7 +126,7 @@ def spread(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     if correction is None:
         correction = int(unbiased)
     dim, keepdim = _numpy_names(given.pop("dim", None), given.pop("keepdim", False), given)
-    what = func.__name__
+    what = name_of(func)
 
     def each(values: Tensor, geometry: Any, axes: list[int]) -> Any:
         variance, mean = image_reductions.variance_and_mean(values, geometry, axes, correction)
@@ -154,7 +154,7 @@ def over_axes(
     func: Function, input: Any, dim: Any = None, keepdim: bool = False, **kwargs: Any
 ) -> Tensor:
     dim, keepdim = _numpy_names(dim, keepdim, kwargs)
-    return _reduce(func.__name__, input, dim, keepdim, func, _PER_IMAGE.get(func.__name__))
+    return _reduce(name_of(func), input, dim, keepdim, func, _PER_IMAGE.get(name_of(func)))
 
 
 @override(*named("count_nonzero"))
@@ -211,7 +211,7 @@ def along_one_axis(
     func: Function, input: Any, dim: Any = None, keepdim: bool = False, **kwargs: Any
 ) -> Any:
     dim, keepdim = _numpy_names(dim, keepdim, kwargs)
-    what, values = func.__name__, unwrap(batch_of(input, func.__name__))
+    what, values = name_of(func), unwrap(batch_of(input, name_of(func)))
     if dim is None and not what.startswith("arg"):
         return func(values)
     axis, packed = channel_axis(input, dim, f"{what} (amax and amin take H and W)")
@@ -227,10 +227,10 @@ def softmax(
     dtype = kwargs.get("dtype", args[0] if args else None)
     if dim is None and rank_of(input) == 4:
         dim = 1  # The choice that nn.Softmax() makes.
-    is_log = func.__name__ == "log_softmax"
+    is_log = name_of(func) == "log_softmax"
     if dim is not None and layout.flat and axis_of(dim, values.dim()) == layout.lead + 1:
         values = autocast.for_op("softmax", values) if dtype is None else values.to(dtype)
         logs = image_reductions.log_softmax(values, input._geometry, [layout.lead + 1])
         return wrap_like(convert(logs if is_log else logs.exp(), values.dtype), input)
-    _, packed = channel_axis(input, dim, func.__name__)
+    _, packed = channel_axis(input, dim, name_of(func))
     return wrap_like((torch.log_softmax if is_log else torch.softmax)(values, packed, dtype), input)

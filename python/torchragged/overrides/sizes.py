@@ -11,7 +11,7 @@ from torchragged import _compat
 from torchragged.dim import Dim, make_dim, refuse_one_number
 from torchragged.overrides.broadcast import dim_rows
 from torchragged.overrides.support import Function, convert, methods, named, override
-from torchragged.subclass import DIM_OVERRIDES, plain
+from torchragged.subclass import DIM_OVERRIDES, name_of, plain
 
 
 def _operand(value: Any, fractional: bool) -> Any:
@@ -56,16 +56,16 @@ def _binary(op: Callable[..., Tensor], names: str, reflected: str = "", in_place
     def forward(func: Function, input: Any, other: Any) -> Tensor:
         if other is None:
             return NotImplemented
-        return _compute(op, (input, other), func.__name__)
+        return _compute(op, (input, other), name_of(func))
 
     @override(*methods(reflected), table=DIM_OVERRIDES)
     def backward(func: Function, input: Any, other: Any) -> Tensor:
-        return _compute(op, (other, input), func.__name__)
+        return _compute(op, (other, input), name_of(func))
 
     @override(*methods(in_place), table=DIM_OVERRIDES)
     def assigning(func: Function, input: Any, other: Any) -> Tensor:
         # `h //= 2` rebinds the name, as with an int.
-        result = _compute(op, (input, other), func.__name__)
+        result = _compute(op, (input, other), name_of(func))
         return result if isinstance(input, Dim) else input.copy_(result)
 
 
@@ -104,7 +104,7 @@ def unary(func: Function, input: Tensor) -> Tensor:
 @override(*named("log log2 rsqrt sqrt"), *methods("double float"), table=DIM_OVERRIDES)
 def fraction(func: Function, input: Dim) -> Dim:
     values = plain(input).to(torch.float64, copy=True)
-    return make_dim(values if func.__name__ in ("double", "float") else func(values))
+    return make_dim(values if name_of(func) in ("double", "float") else func(values))
 
 
 @override(*methods("int long"), table=DIM_OVERRIDES)

@@ -29,7 +29,9 @@ def getters(names: str) -> list[Function]:
     return [getattr(Tensor, name).__get__ for name in names.split() if hasattr(Tensor, name)]
 
 
-def override(*functions: Function, table: Table = BATCH_OVERRIDES) -> Callable[[Handler], Handler]:
+def override(
+    *functions: Function | str, table: Table = BATCH_OVERRIDES
+) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
         for function in functions:
             if table.setdefault(function, handler) is not handler:

@@ -23,7 +23,7 @@ from torchragged.overrides.support import (
     shape_of,
     spread,
 )
-from torchragged.subclass import plain, unsupported
+from torchragged.subclass import name_of, plain, unsupported
 
 
 def check_sides(batch: RaggedBatch, height: Any, width: Any, what: str) -> None:
@@ -99,7 +99,7 @@ def reshape(func: Function, input: Any, *args: Any, shape: Any = None) -> Tensor
 def reshape_as(func: Function, input: Any, other: Any) -> Tensor:
     if input is other:  # As autograd.Function asks of an input that is returned as it is.
         return wrap_like(alias(unwrap(input)), input)
-    how = Tensor.view if func.__name__ == "view_as" else Tensor.reshape
+    how = Tensor.view if name_of(func) == "view_as" else Tensor.reshape
     return _reshape(how, batch_of(input, "view_as"), shape_of(batch_of(other, "view_as")))
 
 
