@@ -37,7 +37,9 @@ struct PoolAxis {
       count = end - begin;
     } else {
       const int32_t start = o * window.stride - window.before, stop = start + window.span();
-      begin = start >= 0 ? start : start + ceil_div(-start, window.dilation) * window.dilation;
+      begin = start >= 0 ? start
+                         : start + divide_by_stride(window.dilation - 1 - start, window.dilation) *
+                                       window.dilation;
       end = lesser(stop, in);
       count = count_include_pad ? lesser(stop, in + window.after) - start : end - begin;
     }
@@ -45,23 +47,24 @@ struct PoolAxis {
   }
 
   template <class Visit>
-  TR_HD void sources(int32_t o, const Visit& visit) const {
+  TR_HD void sources(int32_t o, Part part, const Visit& visit) const {
     const Span taps = span(o);
-    for (int32_t i = taps.begin; i < taps.end; i += window.dilation) visit(i, taps.weight);
+    const int32_t first = taps.begin + part.index * window.dilation;
+    for (int32_t i = first; i < taps.end; i += part.count * window.dilation) visit(i, taps.weight);
   }
 
   template <class Visit>
-  TR_HD void targets(int32_t i, const Visit& visit) const {
+  TR_HD void targets(int32_t i, Part part, const Visit& visit) const {
     const int32_t padded = i + window.before;
     int32_t begin, end;
     if (adaptive) {
       begin = scaled(i, out, in, false);
       end = scaled(i + 1, out, in, true);
     } else {
-      begin = ceil_div(greater(padded - window.span() + 1, 0), window.stride);
-      end = padded < 0 ? 0 : lesser(padded / window.stride + 1, out);
+      begin = divide_by_stride(greater(padded - window.span() + window.stride, 0), window.stride);
+      end = padded < 0 ? 0 : lesser(divide_by_stride(padded, window.stride) + 1, out);
     }
-    for (int32_t o = begin; o < end; ++o) {
+    for (int32_t o = begin + part.index; o < end; o += part.count) {
       if (window.dilation == 1 || (padded - o * window.stride) % window.dilation == 0) {
         visit(o, span(o).weight);
       }
@@ -71,6 +74,7 @@ struct PoolAxis {
 
 template <class A>
 struct PoolMap {
+  static constexpr bool kManySources = true;
   Pooling pooling;
   A fixed_weights[2];
 

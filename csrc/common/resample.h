@@ -31,10 +31,10 @@ struct NearestAxis {
   }
 
   template <class Visit>
-  TR_HD void targets(int32_t i, const Visit& visit) const {
+  TR_HD void targets(int32_t i, Part part, const Visit& visit) const {
     const auto reach = [&](int32_t o) { return source(o); };
     const int32_t begin = first_reaching(i, static_cast<float>(i) / step, out, reach);
-    for (int32_t o = begin; o < out && source(o) == i; ++o) visit(o, 1.f);
+    for (int32_t o = begin + part.index; o < out && source(o) == i; o += part.count) visit(o, 1.f);
   }
 };
 
@@ -79,17 +79,17 @@ struct InterpolationAxis {
   }
 
   template <class Visit>
-  TR_HD void sources(int32_t o, const Visit& visit) const {
+  TR_HD void sources(int32_t o, Part /*part*/, const Visit& visit) const {
     const Position at = position(o);
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) visit(inside(at.first + tap), weight(tap, at.fraction));
   }
 
   template <class Visit>
-  TR_HD void targets(int32_t i, const Visit& visit) const {
+  TR_HD void targets(int32_t i, Part part, const Visit& visit) const {
     const auto reach = [&](int32_t o) { return position(o).first + kTaps - 1; };
     const auto guess = static_cast<float>((A(i) - A(kTaps) / 2 + half) / step - half);
-    for (int32_t o = first_reaching(i, guess, out, reach); o < out; ++o) {
+    for (int32_t o = first_reaching(i, guess, out, reach) + part.index; o < out; o += part.count) {
       const Position at = position(o);
       if (at.first > i) break;
       A sum = 0;
@@ -104,6 +104,7 @@ struct InterpolationAxis {
 
 template <class A, int kTaps>
 struct InterpolationMap {
+  static constexpr bool kManySources = false;
   bool align_corners;
   A steps[2];  // As in NearestMap.
 
@@ -145,7 +146,7 @@ struct FrameAxis {
   }
 
   template <class Visit>
-  TR_HD void targets(int32_t i, const Visit& visit) const {
+  TR_HD void targets(int32_t i, Part part, const Visit& visit) const {
     // Up to three stretches of positions show pixel i: before, within and after the image.
     const bool mirrored = border == Border::kReflect, wrapped = border == Border::kCircular;
     const int sides = mirrored || wrapped;
@@ -156,8 +157,9 @@ struct FrameAxis {
       if (border == Border::kReplicate && i == in - 1) high = kMaxPosition;
       const int32_t near = step > 0 ? low - origin : origin - high;
       const int32_t far = step > 0 ? high - origin : origin - low, stride = step > 0 ? step : -step;
-      const int32_t end = far < 0 ? 0 : lesser(far / stride + 1, out);
-      for (int32_t o = ceil_div(greater(near, 0), stride); o < end; ++o) visit(o, 1.f);
+      const int32_t end = far < 0 ? 0 : lesser(divide_by_stride(far, stride) + 1, out);
+      const int32_t begin = divide_by_stride(greater(near, 0) + stride - 1, stride);
+      for (int32_t o = begin + part.index; o < end; o += part.count) visit(o, 1.f);
     }
   }
 };
@@ -210,20 +212,5 @@ struct PixelShuffle {
     return (int64_t{image.offset} + row - column) * factor * factor + int64_t{column} * factor;
   }
 };
-
-template <int kSize>
-struct alignas(kSize) Bytes {
-  unsigned char bytes[kSize];
-};
-
-// Calls body(T{}) for a type T of `size` bytes, a power of two up to 16.
-template <class Body>
-void dispatch_size(int32_t size, const Body& body) {
-  if (size == 1) return body(uint8_t{});
-  if (size == 2) return body(uint16_t{});
-  if (size == 4) return body(uint32_t{});
-  if (size == 8) return body(uint64_t{});
-  body(Bytes<16>{});
-}
 
 }  // namespace torchragged

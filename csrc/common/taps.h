@@ -2,9 +2,9 @@
 //
 // An op is a `Map`, whose `axis(image, dimension, in, out)` gives the index logic for the rows
 // (dimension 0) or the columns of one image. An axis has
-//   sources(o, visit)   calls visit(i, weight) for each input i that output o reads;
-//   targets(i, visit)   calls visit(o, weight) for each output o that reads input i;
-//   source(o)           if it only copies: the one input, or -1 for the fill.
+//   sources(o, part, visit)  calls visit(i, weight) for the inputs i that output o reads;
+//   targets(i, part, visit)  calls visit(o, weight) for the outputs o that read input i;
+//   source(o)                if it only copies: the one input, or -1 for the fill.
 // So a gradient gathers just as the op does, and needs no atomics. Each back end defines the loops
 // declared here.
 #pragma once
@@ -28,6 +28,26 @@ struct AnyElement {
   int32_t size;
 };
 
+struct alignas(16) Bytes16 {
+  uint32_t words[4];
+};
+
+// Calls body(T{}) for a type T of `size` bytes, a power of two up to 16.
+template <class Body>
+void dispatch_size(int32_t size, const Body& body) {
+  if (size == 1) return body(uint8_t{});
+  if (size == 2) return body(uint16_t{});
+  if (size == 4) return body(uint32_t{});
+  if (size == 8) return body(uint64_t{});
+  body(Bytes16{});
+}
+
+// Every `count`-th tap from the `index`-th on, so that threads can share a large window. A map says
+// by kManySources whether `sources` can be long; if not, that ignores the part.
+struct Part {
+  int32_t index = 0, count = 1;
+};
+
 // The map that takes the gradient of Map's output to that of its input.
 template <class Map>
 struct Transposed {
@@ -36,11 +56,12 @@ struct Transposed {
     Inner inner;
 
     template <class Visit>
-    TR_HD void sources(int32_t o, const Visit& visit) const {
-      inner.targets(o, visit);
+    TR_HD void sources(int32_t o, Part part, const Visit& visit) const {
+      inner.targets(o, part, visit);
     }
   };
 
+  static constexpr bool kManySources = true;
   Map map;
 
   TR_HD auto axis(int32_t image, int dimension, int32_t in, int32_t out) const {
@@ -72,6 +93,11 @@ void route_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map
 template <class V>
 TR_HD auto replaces_maximum(V value, V best) {
   return (value > best) | (value != value);  // NOLINT(misc-redundant-expression): a NaN test.
+}
+
+// Of a value that is not negative. Division is slow, and nearly every stride is 1 or 2.
+TR_HD int32_t divide_by_stride(int32_t value, int32_t stride) {
+  return stride <= 2 ? value >> (stride - 1) : value / stride;
 }
 
 template <class T>

@@ -37,7 +37,7 @@ Lister<AxisTaps<A>> tap_lister(const Map& map) {
     list.taps.clear();
     list.starts.resize(out + 1);
     for (int32_t o = 0; o < out; ++o) {
-      axis.sources(o, [&](int32_t i, A weight) { list.taps.push_back({i, weight}); });
+      axis.sources(o, Part{}, [&](int32_t i, A weight) { list.taps.push_back({i, weight}); });
       list.starts[o + 1] = static_cast<int64_t>(list.taps.size());
     }
   };

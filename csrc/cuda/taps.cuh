@@ -1,0 +1,325 @@
+// The CUDA loops of common/taps.h. A thread works out one output pixel's taps, and visits them with
+// a few packs of channels.
+#pragma once
+
+#include <cmath>
+
+#include "common/columns.h"
+#include "common/taps.h"
+#include "cuda/rows.cuh"
+
+namespace torchragged {
+
+// More than one, to spread the cost of the index logic and to have more loads in flight.
+template <int kBytes>
+constexpr int kThreadPacks = kBytes == 16 ? 2 : 4;
+
+constexpr int kTapRounds = 4;
+
+// An output pixel and the images that it belongs to.
+struct TapCursor : ImageCursor {
+  Image source{};
+  int32_t row = 0, y = 0, x = 0;  // Within the output image.
+
+  TR_DEVICE void move(const Mapping& mapping, int32_t output_row) {
+    if (seek(mapping.target, output_row)) source = mapping.source.images[index];
+    row = output_row - image.offset;
+    y = static_cast<uint32_t>(row) / static_cast<uint32_t>(image.width);
+    x = row - y * image.width;
+  }
+
+  template <class Map>
+  TR_DEVICE auto rows(const Map& map) const {
+    return map.axis(index, 0, source.height, image.height);
+  }
+  template <class Map>
+  TR_DEVICE auto columns(const Map& map) const {
+    return map.axis(index, 1, source.width, image.width);
+  }
+};
+
+// What is known of one output element: a sum, or a maximum and its row.
+template <class A>
+struct alignas(2 * sizeof(A)) Gathered {
+  A value;
+  int32_t row;
+};
+
+// One tap of a pack of channels. The offsets are in elements.
+template <class A>
+struct TapAt {
+  int64_t input, output;
+  int32_t input_row, output_row;  // Within their images.
+  A weight;
+};
+
+template <class A>
+struct SumTaps {
+  using Wide = A;
+  static constexpr double kInitial = 0;
+
+  template <class T, int kCount>
+  TR_DEVICE void take(Gathered<A> (&sums)[kCount], const Pack<T, kCount>& values,
+                      const TapAt<A>& tap) const {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      sums[index].value += tap.weight * static_cast<A>(values[index]);
+    }
+  }
+
+  TR_DEVICE static Gathered<A> merge(Gathered<A> a, Gathered<A> b) {
+    return {a.value + b.value, 0};
+  }
+
+  template <int kCount>
+  TR_DEVICE void store_rows(const Gathered<A> (& /*sums*/)[kCount], int64_t /*output*/) const {}
+};
+
+template <class A, bool kTransposed>
+struct RouteTaps : SumTaps<A> {
+  const int32_t* indices;
+
+  template <class T, int kCount>
+  TR_DEVICE void take(Gathered<A> (&sums)[kCount], const Pack<T, kCount>& values,
+                      const TapAt<A>& tap) const {
+    const auto chosen = load_packs<kCount>(indices + (kTransposed ? tap.input : tap.output));
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      const bool joined = chosen[index] == (kTransposed ? tap.output_row : tap.input_row);
+      sums[index].value += joined ? static_cast<A>(values[index]) : 0;
+    }
+  }
+};
+
+template <class A>
+struct MaxTaps {
+  using Wide = A;
+  static constexpr double kInitial = -HUGE_VAL;
+  int32_t* indices;
+
+  template <class T, int kCount>
+  TR_DEVICE void take(Gathered<A> (&best)[kCount], const Pack<T, kCount>& values,
+                      const TapAt<A>& tap) const {
+    const bool first = best[0].row < 0;
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      const A value = static_cast<A>(values[index]);
+      const bool replaces = first | replaces_maximum(value, best[index].value);
+      best[index] = {replaces ? value : best[index].value,
+                     replaces ? tap.input_row : best[index].row};
+    }
+  }
+
+  TR_DEVICE static Gathered<A> merge(Gathered<A> a, Gathered<A> b) {
+    const Gathered<A> early = a.row < b.row ? a : b, late = a.row < b.row ? b : a;
+    return early.row < 0 || replaces_maximum(late.value, early.value) ? late : early;
+  }
+
+  template <int kCount>
+  TR_DEVICE void store_rows(const Gathered<A> (&best)[kCount], int64_t output) const {
+    if (indices) store_packs<kCount>(indices + output, [&](int index) { return best[index].row; });
+  }
+};
+
+// Where there are too few outputs to fill the card, 2^y_bits by 2^x_bits threads share each one's
+// taps, and a second kernel merges their parts.
+template <class A>
+struct Split {
+  int32_t y_bits, x_bits;
+  Gathered<A>* parts;  // [output pixels, parts, channels]
+
+  TR_HD int32_t bits() const { return y_bits + x_bits; }
+};
+
+template <class T, int kCount, class Op, class Map, class A = typename Op::Wide>
+__global__ void __launch_bounds__(kRowThreads)
+    gather_kernel(Mapping mapping, RowTiles tiles, Split<A> split, Op op, Map map) {
+  constexpr int kPacks = kThreadPacks<kCount * sizeof(T)>;
+  const RowThread thread(tiles);
+  const int32_t channel = thread.first_pack * kCount, pack_step = tiles.lanes * kCount;
+  const int64_t channels = mapping.channels;
+  TapCursor at;
+#pragma unroll 1
+  for (int32_t item = thread.first_row; item < thread.end_row; item += tiles.slots) {
+    const int32_t row = item >> split.bits(), y_parts = 1 << split.y_bits,
+                  x_parts = 1 << split.x_bits;
+    const Part y_part{(item >> split.x_bits) & (y_parts - 1), y_parts};
+    const Part x_part{item & (x_parts - 1), x_parts};
+    at.move(mapping, row);
+    const int64_t output = row * channels + channel;
+    Gathered<A> gathered[kPacks][kCount];
+#pragma unroll
+    for (int index = 0; index < kPacks * kCount; ++index) {
+      gathered[index / kCount][index % kCount] = {A(Op::kInitial), -1};
+    }
+    const auto columns = at.columns(map);
+    at.rows(map).sources(at.y, y_part, [&](int32_t y, A y_weight) {
+      columns.sources(at.x, x_part, [&](int32_t x, A x_weight) {
+        const int32_t input_row = y * at.source.width + x;
+        const int64_t input = (at.source.offset + input_row) * channels + channel;
+#pragma unroll
+        for (int pack = 0; pack < kPacks; ++pack) {
+          // A pack past the last channel reads the first one again, which saves a branch.
+          const int32_t step = channel + pack * pack_step < mapping.channels ? pack * pack_step : 0;
+          op.take(gathered[pack],
+                  load_pack<kCount>(static_cast<const T*>(mapping.input) + input + step),
+                  {input + step, output + step, input_row, at.row, y_weight * x_weight});
+        }
+      });
+    });
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const int32_t step = pack * pack_step;
+      if (channel + step >= mapping.channels) break;
+      if (Map::kManySources && split.parts) {
+        store_packs<kCount>(split.parts + item * channels + channel + step,
+                            [&](int index) { return gathered[pack][index]; });
+      } else {
+        store_packs<kCount>(static_cast<T*>(mapping.output) + output + step,
+                            [&](int index) { return gathered[pack][index].value; });
+        op.store_rows(gathered[pack], output + step);
+      }
+    }
+  }
+}
+
+// A warp per output element.
+template <class Op, class A = typename Op::Wide>
+__global__ void __launch_bounds__(kRowThreads)
+    merge_parts_kernel(Mapping mapping, Dtype dtype, Split<A> split, Op op) {
+  const int64_t element = (int64_t{blockIdx.x} * kRowThreads + threadIdx.x) / kWarpSize;
+  const int64_t row = element / mapping.channels, channel = element % mapping.channels;
+  if (row >= mapping.target.pixels) return;
+  const int lane = threadIdx.x % kWarpSize;
+  Gathered<A> merged[] = {{A(Op::kInitial), -1}};
+  for (int32_t part = lane; part < 1 << split.bits(); part += kWarpSize) {
+    const int64_t item = (row << split.bits()) + part;
+    merged[0] = Op::merge(merged[0], load_global(split.parts + item * mapping.channels + channel));
+  }
+  for (int mask = 1; mask < kWarpSize; mask *= 2) {
+    merged[0] = Op::merge(merged[0],
+                          {shuffle_xor(merged[0].value, mask), shuffle_xor(merged[0].row, mask)});
+  }
+  if (lane != 0) return;
+  store_any(mapping.output, dtype, element, merged[0].value);
+  op.store_rows(merged, element);
+}
+
+// Judges a window's size by how much the op shrinks an image.
+template <class A>
+Split<A> plan_split(Context& context, const Mapping& mapping, int64_t threads) {
+  constexpr int kMostBits = 6;    // Times the largest dilation, this fits 32 bits.
+  constexpr int kLeastTaps = 16;  // Per thread.
+  const int64_t wanted = threads_to_fill(context);
+  Split<A> split{0, 0, nullptr};
+  int64_t height = 0, width = 0;
+  for (int32_t index = 0; threads < wanted && index < mapping.source.count; ++index) {
+    const Image &in = mapping.source.host[index], &out = mapping.target.host[index];
+    height = std::max<int64_t>(height, in.height / out.height);
+    width = std::max<int64_t>(width, in.width / out.width);
+  }
+  while (threads << split.bits() < wanted && height * width >> split.bits() >= 2 * kLeastTaps) {
+    const int64_t tall = split.y_bits < kMostBits ? height >> split.y_bits : 0;
+    const int64_t wide = split.x_bits < kMostBits ? width >> split.x_bits : 0;
+    if (std::max(tall, wide) < 2) break;
+    ++(tall >= wide ? split.y_bits : split.x_bits);
+  }
+  if (split.bits() == 0) return split;
+  const int64_t items = int64_t{mapping.target.pixels} << split.bits();
+  split.parts = context.scratch<Gathered<A>>(items * mapping.channels);
+  return split;
+}
+
+template <class Op, class Map>
+void gather(Context& context, const Mapping& mapping, Dtype dtype, const Op& op, const Map& map,
+            const int32_t* indices) {
+  using A = typename Op::Wide;
+  Split<A> split{0, 0, nullptr};
+  const auto run = [&]<class T>(T, auto count) {
+    constexpr int kCount = decltype(count)::value;
+    const auto tile = [&] {
+      return RowTiles(context, mapping.target.pixels << split.bits(), mapping.channels / kCount,
+                      kThreadPacks<kCount * sizeof(T)>, kTapRounds);
+    };
+    if (Map::kManySources) split = plan_split<A>(context, mapping, tile().threads());
+    const RowTiles tiles = tile();
+    launch<gather_kernel<T, kCount, Op, Map>>(context, tiles.shape(), mapping, tiles, split, op,
+                                              map);
+  };
+  dispatch_packs<A>(dtype, mapping.channels, all_aligned(mapping.input, mapping.output, indices),
+                    run);
+  if (split.parts == nullptr) return;
+  const int64_t threads = int64_t{mapping.target.pixels} * mapping.channels * kWarpSize;
+  launch<merge_parts_kernel<Op>>(context, {{ceil_div<int64_t>(threads, kRowThreads)}, kRowThreads},
+                                 mapping, dtype, split, op);
+}
+
+template <class A, class Map>
+void sum_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& map) {
+  gather(context, mapping, dtype, SumTaps<A>{}, map, nullptr);
+}
+
+template <class Map>
+void max_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& map,
+              int32_t* indices) {
+  dispatch_wide(dtype, [&]<class A>(A) {
+    gather(context, mapping, dtype, MaxTaps<A>{indices}, map, indices);
+  });
+}
+
+template <bool kTransposed, class Map>
+void route_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& map,
+                const int32_t* indices) {
+  dispatch_wide(dtype, [&]<class A>(A) {
+    gather(context, mapping, dtype, RouteTaps<A, kTransposed>{{}, indices}, map, indices);
+  });
+}
+
+// A Word is as many bytes of a pixel as its size and alignment allow.
+template <class Word, class Map>
+__global__ void __launch_bounds__(kRowThreads)
+    copy_kernel(Mapping mapping, RowTiles tiles, Word fill, Map map) {
+  constexpr int kPacks = kThreadPacks<sizeof(Word)>;
+  const RowThread thread(tiles);
+  const Word* input = static_cast<const Word*>(mapping.input) + thread.first_pack;
+  Word* output = static_cast<Word*>(mapping.output) + thread.first_pack;
+  const auto exists = [&](int pack) {
+    return thread.first_pack + pack * tiles.lanes < tiles.packs;
+  };
+  TapCursor at;
+#pragma unroll 1
+  for (int32_t row = thread.first_row; row < thread.end_row; row += tiles.slots) {
+    at.move(mapping, row);
+    const int32_t y = at.rows(map).source(at.y), x = at.columns(map).source(at.x);
+    const int64_t from = int64_t{at.source.offset + y * at.source.width + x} * tiles.packs;
+    Word words[kPacks];
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      words[pack] = fill;
+      if (y >= 0 && x >= 0 && exists(pack))
+        words[pack] = load_global(input + from + pack * tiles.lanes);
+    }
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      if (exists(pack))
+        store_global(output + int64_t{row} * tiles.packs + pack * tiles.lanes, words[pack]);
+    }
+  }
+}
+
+template <class Map>
+void copy_taps(Context& context, const Mapping& mapping, const AnyElement& fill, const Map& map) {
+  const int32_t pixel_bytes = mapping.channels * fill.size;
+  const uintptr_t bits = reinterpret_cast<uintptr_t>(mapping.input) |
+                         reinterpret_cast<uintptr_t>(mapping.output) | pixel_bytes | 16;
+  dispatch_size(std::max<int32_t>(bits & -bits, fill.size), [&]<class Word>(Word) {
+    Pack<unsigned char, sizeof(Word)> pattern;
+    for (size_t byte = 0; byte < sizeof(Word); ++byte) pattern[byte] = fill.bytes[byte % fill.size];
+    const RowTiles tiles(context, mapping.target.pixels, pixel_bytes / sizeof(Word),
+                         kThreadPacks<sizeof(Word)>, kTapRounds);
+    launch<copy_kernel<Word, Map>>(context, tiles.shape(), mapping, tiles, bit_cast<Word>(pattern),
+                                   map);
+  });
+}
+
+}  // namespace torchragged
