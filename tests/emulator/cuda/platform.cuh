@@ -55,7 +55,7 @@ T shuffle(T value, int source_lane, Site site = Site::current()) {
 
 template <class T>
 T shuffle_xor(T value, int lane_mask, Site site = Site::current()) {
-  return shuffle(value, static_cast<int>(threadIdx.x) ^ lane_mask, site);
+  return torchragged::shuffle(value, static_cast<int>(threadIdx.x) ^ lane_mask, site);
 }
 
 template <class T>
