@@ -1,0 +1,76 @@
+"""The host's time for an operation, on a batch so small that nothing else counts."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks import rivals
+from benchmarks.measure import Contender, Step, check, race
+from benchmarks.report import Row, Table, Target, show_time
+from benchmarks.settings import Settings
+
+_CALLS = 100
+_CHANNELS = 8
+_SIZES = {"ragged": np.array([[4, 6], [5, 8]]), "yardstick": np.array([[4, 8], [4, 8]])}
+
+Operation = Callable[[Tensor, Tensor], Tensor]
+_ALL_FOUR = "conv, ReLU, add and pool"
+_OPERATIONS: dict[str, Operation] = {
+    "conv": lambda x, weight: F.conv2d(x, weight, padding=1),
+    "ReLU": lambda x, _: F.relu(x),
+    "add": lambda x, _: x + x,
+    "pool": lambda x, _: F.max_pool2d(x, 2),
+    _ALL_FOUR: lambda x, weight: F.max_pool2d(F.relu(F.conv2d(x, weight, padding=1)) + x, 2),
+}
+
+
+def _row(name: str, fresh: bool, autograd: bool, settings: Settings) -> Row:
+    weight = rivals.noise(9 * _CHANNELS**2, settings.device, settings.dtype)
+    weight = weight.view(_CHANNELS, 3, 3, _CHANNELS).permute(0, 3, 1, 2).requires_grad_(autograd)
+    operation = _OPERATIONS[name]
+
+    def inputs(rival: str) -> list[Tensor]:
+        sizes = _SIZES.get(rival, _SIZES["ragged"])
+        values = rivals.packed_noise(sizes, _CHANNELS, settings.device, settings.dtype)
+        return rivals.arrange(rival, values, sizes)
+
+    def outputs(rival: str) -> list[Tensor]:
+        return rivals.each_image([operation(input, weight) for input in inputs(rival)])
+
+    def prepare(rival: str, _: int) -> Step:
+        batches = [inputs(rival)[0] for _ in range(_CALLS)] if fresh else inputs(rival) * _CALLS
+
+        def step() -> None:
+            for batch in batches:
+                operation(batch, weight)
+
+        return step
+
+    check(outputs("ragged"), outputs("loop"), max(1e-3, 4 * torch.finfo(settings.dtype).eps))
+    contenders: dict[str, Contender] = {rival: partial(prepare, rival) for rival in _SIZES}
+    timings = race(contenders, settings).seconds
+    seconds = {rival: [time / _CALLS for time in times] for rival, times in timings.items()}
+    ratio = float(np.median(seconds["ragged"]) / np.median(seconds["yardstick"]))
+    cells = {"ragged": show_time(seconds["ragged"]), "plain": show_time(seconds["yardstick"])}
+    bounds = settings.targets({"ratio": 4}, {"ratio": 4})
+    targets = [Target(key, ratio, bound, at_most=True) for key, bound in bounds.items()]
+    return Row(cells | {"ratio": f"{ratio:.2f}x"}, {"seconds": seconds, "ratio": ratio}, targets)
+
+
+def tables(settings: Settings) -> Iterator[Table]:
+    cases = [(name, partial(_row, name, False, False, settings)) for name in _OPERATIONS]
+    cases += [
+        (f"{_ALL_FOUR}, with autograd", partial(_row, _ALL_FOUR, False, True, settings)),
+        (f"{_ALL_FOUR}, new batch each call", partial(_row, _ALL_FOUR, True, False, settings)),
+    ]
+    yield Table(
+        "Host time",
+        f"Two images of 64 pixels in all and {_CHANNELS} channels. The ratio is of times, so lower "
+        "is better. A new batch also has to derive the sizes of its results.",
+        ["ragged", "plain", "ratio"],
+        cases,
+    )

@@ -1,0 +1,142 @@
+"""Single layers against all the rivals, and against a copy where memory is the limit."""
+
+import functools
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import nn
+
+from benchmarks import layers, rivals
+from benchmarks.layers import FORWARD, INPUT_GRADIENT, PASSES, Layer
+from benchmarks.measure import Contender, Step, kernel_time, race
+from benchmarks.report import Row, Table, Target, speed_row
+from benchmarks.settings import Settings
+from benchmarks.workloads import Workload, pixels
+from torchragged import RaggedBatch
+
+_SHARE_OF_COPY = {"copy": 0.7}
+_RESNET_50_3X3 = layers.RESNET_3X3 + layers.RESNET_50_STRIDED
+_NORMS = nn.BatchNorm2d, nn.GroupNorm, nn.InstanceNorm2d
+
+
+def _copy(elements: int, piece: int | None, settings: Settings) -> Contender:
+    """A copy into new tensors of `piece` elements, or with None into memory that is there."""
+
+    def prepare(_: int) -> Step:
+        source = rivals.noise(elements, settings.device, settings.dtype)
+        if piece is None:
+            return partial(torch.zeros_like(source).copy_, source)
+
+        def copy() -> torch.Tensor | None:
+            for part in source.split(piece):
+                result = None  # Freed first, as an op's last output would be.
+                result = part.clone()
+            return result
+
+        return copy
+
+    return prepare
+
+
+def _targets(layer: Layer, module: nn.Module, which: str, settings: Settings) -> dict[str, float]:
+    if not isinstance(module, nn.Conv2d):
+        return settings.targets(_SHARE_OF_COPY, _SHARE_OF_COPY) if which == FORWARD else {}
+    speed = 0.9
+    if layer in layers.RESNET_3X3[:3] and settings.workloads[0].name == "photos":
+        speed = 1.5 if which == FORWARD else 1.2
+    depthwise = module.groups == module.in_channels
+    return settings.targets({"yardstick": speed}, _SHARE_OF_COPY if depthwise else {})
+
+
+def _row(layer: Layer, which: str, workload: Workload, settings: Settings) -> Row:
+    module, label = layer.build(settings), f"{layer.name} {which}"
+    sizes = rivals.step_sizes(workload, "ragged", 0, label)
+    error = layers.check_layer(layer, module, which, sizes, settings)
+    (output,) = layers.layer_step(layer, module, FORWARD, "ragged", sizes, settings)()
+    ragged_output = isinstance(output, RaggedBatch)
+    ins = int(pixels(sizes)) * layer.channels
+    outs = (output.values() if ragged_output else output).numel()
+    del output
+
+    def prepare(rival: str, index: int) -> Step:
+        sizes = rivals.step_sizes(workload, rival, index, label)
+        return layers.layer_step(layer, module, which, rival, sizes, settings)
+
+    conv = isinstance(module, nn.Conv2d)
+    names = ["ragged", *rivals.RIVALS] + ["canvas"] * conv
+    contenders: dict[str, Contender] = {name: partial(prepare, name) for name in names}
+    moved = 0
+    if not conv or module.groups == layer.channels:
+        # A norm reads what it is given twice; its gradient is given the input too.
+        moved = ins * (3 if which == FORWARD else 5) if isinstance(module, _NORMS) else ins + outs
+        written = ins if which == INPUT_GRADIENT else outs if ragged_output else None
+        piece = None if which == layers.WEIGHT_GRADIENT else written
+        contenders["copy"] = _copy(max(ins, outs), piece, settings)
+    timings = race(contenders, settings, kernel_time)
+    if moved:  # From the copy's own bytes to the layer's.
+        scale = moved / (2 * max(ins, outs))
+        timings.seconds["copy"] = [seconds * scale for seconds in timings.seconds["copy"]]
+    return speed_row(
+        timings,
+        _targets(layer, module, which, settings),
+        flops=2 * outs * module.get_parameter("weight")[0].numel() if conv else 0,
+        moved_bytes=moved * settings.dtype.itemsize,
+        error=error,
+    )
+
+
+def _geometric_mean(which: str, measure: Callable[[Layer, str], Row], settings: Settings) -> Row:
+    speeds = [measure(layer, which).figures["speed"] for layer in _RESNET_50_3X3]
+    speed = {name: statistics.geometric_mean(row[name] for row in speeds) for name in speeds[0]}
+    bounds = settings.targets(
+        {}, {"yardstick": 0.85 if settings.wgmma and which == FORWARD else 0.6}
+    )
+    targets = [Target(name, speed[name], bound) for name, bound in bounds.items()]
+    return Row({name: f"{value:.2f}x" for name, value in speed.items()}, {"speed": speed}, targets)
+
+
+def tables(settings: Settings) -> Iterator[Table]:
+    workload = settings.workloads[0]
+    early = workload.count if settings.cuda or settings.long else min(workload.count, 8)
+
+    @functools.cache
+    def at_depth(depth: int) -> Workload:
+        return workload.but(count=early if depth < 16 else None, stride=depth)
+
+    @functools.cache
+    def measure(layer: Layer, which: str) -> Row:
+        return _row(layer, which, at_depth(layer.depth), settings)
+
+    def cases(chosen: list[Layer], passes: tuple[str, ...]) -> list[tuple[str, Callable[[], Row]]]:
+        return [
+            (f"{layer.name}, {which}", partial(measure, layer, which))
+            for layer in chosen
+            for which in passes
+        ]
+
+    convolutions = cases(layers.CONVOLUTIONS, PASSES)
+    if settings.cuda or settings.long:
+        others = [layer for layer in _RESNET_50_3X3 if layer not in layers.CONVOLUTIONS]
+        convolutions += cases(others, PASSES)
+        for which in PASSES:
+            mean = partial(_geometric_mean, which, measure, settings)
+            convolutions.append((f"ResNet-50's 3x3, geometric mean, {which}", mean))
+    note = f"{workload}, at the sizes that reach each layer, fresh every step"
+    note += f" ({early} images before stride 16)." if early < workload.count else "."
+    if settings.cuda:
+        note += " Times are the GPU's, with the host a millisecond ahead."
+    yield Table(
+        "Convolutions",
+        f"{note} FLOPs are those of a direct convolution on the real pixels.",
+        ["ragged", "rate", *rivals.RIVALS, "canvas", "copy"],
+        convolutions,
+    )
+    yield Table(
+        "Pooling, norms and resizing",
+        f"{note} `copy` is the share of a copy's bandwidth, where the copy allocates its output as "
+        "the layer does. A norm counts two reads and a write, its gradient four reads and a write.",
+        ["ragged", "rate", *rivals.RIVALS, "copy"],
+        cases(layers.MEMORY_BOUND, (FORWARD, INPUT_GRADIENT)),
+    )
