@@ -1,10 +1,12 @@
 #include "ops/call.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 
 #include "ops/table_cache.h"
 
@@ -25,6 +27,18 @@ void* current_cuda_stream(int device) {
   void* stream = nullptr;
   check(getter(device, &stream) == 0, "torch gave no current CUDA stream");
   return stream;
+}
+
+// Faulting in a large result 4 KiB at a time can take longer than computing it.
+void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePage = 2 << 20;
+  void* start = tensor.data_ptr();
+  size_t bytes = tensor.numel() * tensor.element_size();
+  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, start, bytes)) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
 }
 
 template <class Shape>
@@ -160,7 +174,9 @@ Tensor Call::allocate_strided(const Ints& shape, const Ints& strides, ScalarType
   if (status != AOTI_TORCH_SUCCESS) {
     fail(op_, ": out of memory on ", describe_device(lead_), " for a tensor of ", describe(shape));
   }
-  return Tensor(handle);
+  Tensor tensor(handle);
+  if (!cuda) prefer_huge_pages(tensor);
+  return tensor;
 }
 
 void* Call::scratch_bytes(int64_t bytes) {
