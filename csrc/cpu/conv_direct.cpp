@@ -32,10 +32,9 @@ struct Plan {
         blocks.groups.largest() * std::min(columns, round_up(blocks.outputs.largest(), kLanes<A>)),
         kLanes<A>);
     chunk = std::min(kChunkPixels * std::min<int64_t>(phase_area, 4), round_up(pixels, kRowUnit));
-    // With few pixels, packing is much of the work, and threads should not repeat each other's.
-    const bool by_block = blocks.count() >= 4 * threads && pixels / phase_area < 2048;
-    const int64_t pieces = std::min(ceil_div(pixels, chunk), 16 * threads);
-    parts = Split(pixels, threads == 1 || by_block ? 1 : pieces, kRowUnit);
+    const int64_t pieces =
+        std::min(ceil_div(pixels, chunk), ceil_div(32 * threads, blocks.count()));
+    parts = Split(pixels, threads == 1 ? 1 : pieces, kRowUnit);
   }
 
   const Pass& pass;

@@ -31,9 +31,7 @@ struct Plan {
         taps == 1 && pass.from.pixels == pixels && blocks.count() <= 2 && !is_narrow(pass.dtype);
     compact = !streams && pass.inputs % 128 == 0 && pass.outputs >= 128;
     chunk = std::min(compact ? kChunkPixels / 2 : kChunkPixels, pixels);
-    const int64_t pieces =
-        std::min(ceil_div(8 * threads, blocks.count()), ceil_div(pixels, 2 * chunk));
-    parts = Split(pixels, threads == 1 ? 1 : pieces);
+    parts = split_sum(pixels, 512, blocks.count(), threads);
   }
 
   const WeightPass& p;

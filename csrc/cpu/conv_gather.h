@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/conv_gemm.h"
+#include "cpu/conv_jobs.h"
 
 namespace torchragged::conv {
 

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "cpu/conv_gemm.h"
+#include "cpu/conv_jobs.h"
 
 namespace torchragged::conv::winograd {
 

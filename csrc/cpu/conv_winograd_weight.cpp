@@ -18,9 +18,7 @@ struct Plan {
     // With a unit of one channel, no block is narrower than a vector.
     blocks = {Split(1, 1), Split::by_size(pass.inputs, kBlockChannels),
               Split::by_size(pass.outputs, kBlockChannels, kPanelWidth<float>)};
-    const int64_t pieces =
-        std::min(ceil_div(4 * threads, blocks.count()), ceil_div(tiles, kBatchTiles));
-    parts = Split(tiles, threads == 1 ? 1 : pieces);
+    parts = split_sum(tiles, 96, blocks.count(), threads);
     batch = std::min(kBatchTiles, parts.largest());
   }
 
