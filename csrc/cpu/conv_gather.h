@@ -68,45 +68,74 @@ class Gather {
   }
 
  private:
+  // One row of an input image, from one of its channels on.
+  struct Line {
+    int64_t offset, width, channels;
+  };
+
+  // Fills in the pointers of `length` outputs of one line, from output `first` on.
   void point(const Phase& phase, const Image& image, int64_t line, int64_t first, int64_t length,
              int64_t channel, int64_t channels, const A** pointers) {
-    const int64_t pitch = pass_.in_channels(), span = taps_per_segment(phase);
-    const int64_t width = image.width, stride = phase.x.stride, step = stride * pitch;
-    // A segment that starts at an x from 0 to below this lies in the input as it is.
-    const int64_t limit = copies_all_ ? 0 : width - span + 1;
-    const A* input = static_cast<const A*>(pass_.input);
+    const Axis& axis = phase.x;
+    const int64_t span = taps_per_segment(phase), start = axis.start + first * axis.stride;
+    // Where neighbouring outputs share inputs, these are widened once.
+    const int64_t reach = (length - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1;
+    const bool copies_line = is_narrow(pass_.dtype) && reach <= length * axis.taps;
     for (int64_t tap_y = 0; tap_y < phase.y.taps; ++tap_y) {
       const int64_t y = phase.y.start + line * phase.y.stride + tap_y * phase.y.dilation;
-      const int64_t offset = (image.offset + y * width) * pitch + channel;
-      for (int64_t tap_x = 0; tap_x < phase.x.taps; tap_x += span, pointers += capacity_) {
-        if (y < 0 || y >= image.height) {
+      const bool inside = y >= 0 && y < image.height;
+      const Line source{(image.offset + y * image.width) * pass_.in_channels() + channel,
+                        image.width, channels};
+      const A* widened = inside && copies_line ? copy(source, start, reach) : nullptr;
+      for (int64_t tap_x = 0; tap_x < axis.taps; tap_x += span, pointers += capacity_) {
+        const int64_t shift = tap_x * axis.dilation;
+        if (!inside) {
           std::fill_n(pointers, length, zeros_);
-          continue;
+        } else if (widened) {
+          point_evenly(pointers, length, widened + shift * channels, axis.stride * channels);
+        } else {
+          point_into_line(pointers, length, source, start + shift, axis.stride, span);
         }
-        const int64_t start = phase.x.start + first * stride + tap_x * phase.x.dilation;
-        const auto point_aside = [&](int64_t i) {
-          const int64_t x = start + i * stride;
-          pointers[i] = x <= -span || x >= width ? zeros_ : copy(offset, x, span, width, channels);
-        };
-        int64_t low = 0, high = length;
-        while (low < high && start + low * stride < 0) point_aside(low++);
-        while (low < high && start + (high - 1) * stride >= limit) point_aside(--high);
-        if (low == high) continue;
-        const A* pointer = input + offset + (start + low * stride) * pitch;
-        for (int64_t i = low; i < high; ++i, pointer += step) pointers[i] = pointer;
       }
     }
   }
 
-  // A segment that needs widening, or that hangs over the image's edge.
-  const A* copy(int64_t offset, int64_t x, int64_t span, int64_t width, int64_t channels) {
-    A* segment =
-        std::exchange(next_copy_, next_copy_ + (joined_ ? span * channels : spaced<A>(channels)));
-    const int64_t low = std::max<int64_t>(x, 0), high = std::min(x + span, width);
-    if (high - low < span) std::fill_n(segment, span * channels, A(0));
-    read_elements(pass_.dtype, pass_.input, offset + low * pass_.in_channels(),
-                  (high - low) * channels, segment + (low - x) * channels);
-    return segment;
+  static void point_evenly(const A** pointers, int64_t count, const A* pointer, int64_t step) {
+    for (int64_t i = 0; i < count; ++i, pointer += step) pointers[i] = pointer;
+  }
+
+  // For segments of `span` pixels. Those that hang over the line's ends are copied.
+  void point_into_line(const A** pointers, int64_t count, const Line& line, int64_t start,
+                       int64_t stride, int64_t span) {
+    const int64_t pitch = pass_.in_channels(), limit = copies_all_ ? 0 : line.width - span + 1;
+    const auto point_aside = [&](int64_t i) {
+      const int64_t x = start + i * stride;
+      pointers[i] = x <= -span || x >= line.width ? zeros_ : copy(line, x, span);
+    };
+    int64_t low = 0, high = count;
+    while (low < high && start + (high - 1) * stride >= limit) point_aside(--high);
+    while (low < high && start + low * stride < 0) point_aside(low++);
+    if (low == high) return;
+    const A* first =
+        static_cast<const A*>(pass_.input) + line.offset + (start + low * stride) * pitch;
+    point_evenly(pointers + low, high - low, first, stride * pitch);
+  }
+
+  // Pixels x to x + count of a line, with zeros beyond its ends.
+  const A* copy(const Line& line, int64_t x, int64_t count) {
+    const int64_t channels = line.channels, pitch = pass_.in_channels();
+    A* target = std::exchange(next_copy_,
+                              next_copy_ + (count == 1 ? spaced<A>(channels) : count * channels));
+    const int64_t low = std::clamp<int64_t>(-x, 0, count),
+                  high = std::clamp(line.width - x, low, count);
+    std::fill(target, target + low * channels, A(0));
+    std::fill(target + high * channels, target + count * channels, A(0));
+    const int64_t run = channels == pitch ? high - low : 1;
+    for (int64_t i = low; i < high; i += run) {
+      read_elements(pass_.dtype, pass_.input, line.offset + (x + i) * pitch, run * channels,
+                    target + i * channels);
+    }
+    return target;
   }
 
   const Pass& pass_;

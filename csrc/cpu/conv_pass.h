@@ -61,8 +61,7 @@ void convolve_direct(Context& context, const Pass& pass);
 template <class A>
 void weight_grad_direct(Context& context, const WeightPass& p);
 
-// For float32 and the 16-bit types. Both return false, and leave the pass to the direct path, if
-// it does not suit them.
+// For float32 and the 16-bit types. Both return false to leave the pass to the direct path.
 bool convolve_winograd(Context& context, const Pass& pass);
 bool weight_grad_winograd(Context& context, const WeightPass& p);
 

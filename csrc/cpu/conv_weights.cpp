@@ -42,7 +42,7 @@ struct Layout {
 // Calls body(offset in the weight, offset in the rows, lanes) for each vector of columns. Taking
 // a few inputs at a time keeps both sides in the cache, whichever axis is the weight's innermost.
 template <class A, class Body>
-TR_HD void for_each_vector(const Layout layout, const Body& body) {
+TR_HD void for_each_vector(const Layout& layout, const Body& body) {
   constexpr int64_t kInputs = 16;
   for (int64_t run = 0; run < layout.runs; ++run) {
     for (int64_t input = 0; input < layout.inputs; input += kInputs) {
@@ -65,7 +65,7 @@ TR_HD void for_each_vector(const Layout layout, const Body& body) {
 // squares. Calls body(offset in the weight, the offsets of its rows) for each square, in the
 // weight's order, or returns false.
 template <class A, class Body>
-TR_HD bool for_each_square(const Layout layout, const Body& body) {
+TR_HD bool for_each_square(const Layout& layout, const Body& body) {
   constexpr int kSide = kLanes<A>;
   const bool by_tap = layout.input_stride == 1;
   if (layout.runs > 1 || layout.columns % kSide != 0 || layout.inputs % kSide != 0 ||

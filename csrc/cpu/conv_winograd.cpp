@@ -40,14 +40,14 @@ void transform_panel(const Pass& pass, int64_t output, int64_t width, int64_t us
 
 struct Plan {
   Plan(Context& context, const Pass& pass, const Tiling& tiling) : pass(pass), tiling(tiling) {
-    const int64_t tiles = tiling.count(),
-                  tile_bytes = kPositions * pass.inputs * int64_t{sizeof(float)};
+    const int64_t tiles = tiling.count();
+    const int64_t tile_bytes = kPositions * pass.inputs * int64_t{sizeof(float)};
     threads = useful_threads(
         context, static_cast<double>(tiles + kRowUnit) * kPositions * pass.inputs * pass.outputs);
+    const bool small = tile_bytes * pass.outputs <= kSharedWeightBytes;
+    const bool reused = tiles >= 2 * kShortBatchTiles * threads;
     const int64_t forced = context.option("conv_share_weights");
-    shares_weights = forced ? forced > 0
-                            : tile_bytes * pass.outputs <= kSharedWeightBytes &&
-                                  tiles >= 2 * kShortBatchTiles * threads;
+    shares_weights = forced ? forced > 0 : small && reused;
     if (shares_weights) {
       batch = kShortBatchTiles;
       parts = Split(tiles, threads == 1 ? 1 : 32 * threads, batch);
@@ -59,7 +59,6 @@ struct Plan {
       columns = Split::by_size(pass.outputs, kPanelWidth<float>, kPanelWidth<float>);
     }
     pitch = round_up(columns.largest(), kWidth);
-    block_size = 0;
     for (int64_t index = 0; index < columns.pieces(); ++index) {
       int64_t size = 0;
       for_each_panel<float>(columns.size(index), [&](int64_t, int64_t width, int64_t) {
@@ -79,7 +78,7 @@ struct Plan {
   const Pass& pass;
   const Tiling& tiling;
   bool shares_weights;
-  int64_t threads, batch, pitch, block_size;
+  int64_t threads, batch, pitch, block_size = 0;
   Split parts, columns;
   float* weights = nullptr;
   const SharedSums* shared = nullptr;
