@@ -29,7 +29,8 @@ class Layer:
         return (*y, *self.padding[2:], *x, *self.padding[:2])
 
     def alone(self, image, weight, bias=None):
-        padded = F.pad(image, self.padding)
+        # torch's float64 weight gradient is wrong for some grouped channels-last weights.
+        padded, weight = F.pad(image, self.padding), weight.contiguous()
         return F.conv2d(padded, weight, bias, self.stride, 0, self.dilation, self.groups)
 
 
