@@ -62,6 +62,7 @@ x.norm(dim=(2, 3)), x.norm(1, (1, 2, 3), True), x.norm(math.inf, (2, 3)), (x * 0
 x.permute(0, 2, 3, 1).norm(p=2, dim=(1, 2), keepdim=True), torch.linalg.vector_norm(x, 3, (2, 3))
 x.amax((2, 3)), x.amin((1, 2, 3), keepdim=True), x.round().amax((2, 3)), x.clamp(max=0).amax((2, 3))
 k.sum((1, 2)), k.amax((1, 2)), (x > 2).any((2, 3)), (x > -2).all((1, 2, 3)), k.count_nonzero((1, 2))
+x.flatten(2).max(-1), x.flatten(2).min(2, True), k.flatten(1).argmax(1)
 x.logsumexp((2, 3)), x.flatten(2).softmax(-1), x.flatten(1).log_softmax(1)
 x.flatten(2).mean(-1), x.reshape(n, -1).norm(2, dim=1), x.reshape(n, 2, -1).var(-1, keepdim=True)
 x.mean(3).mean(2), x.sum(2).sum(-1), x.mean(2, keepdim=True), x.sum(3, keepdim=True), x.mean(3)

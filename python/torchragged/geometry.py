@@ -35,6 +35,8 @@ class Geometry:
         """From sizes as users have them: a tensor, an array or a sequence of pairs."""
         if len(image_sizes) == 0:
             raise ValueError("a RaggedBatch needs at least one image, but image_sizes is empty")
+        if not is_dynamo_compiling() and len(image_sizes) > MAX_IMAGES:  # Before any copy.
+            raise ValueError(f"a batch holds 1 to {MAX_IMAGES} images, not {len(image_sizes)}")
         if not isinstance(image_sizes, Tensor):
             image_sizes = torch.from_numpy(_integer_array(image_sizes))
         if image_sizes.is_floating_point() or image_sizes.is_complex():

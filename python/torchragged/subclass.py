@@ -88,9 +88,12 @@ class Subclass(Tensor):
     def _refuse(what: str) -> NoReturn:
         unsupported(what)
 
+    # torch does not route these two through the override, and they would reach the buffer.
     def as_subclass(self, cls: type) -> Any:
-        # torch does not route this one through the override, and it would expose the buffer.
         unsupported(f"as_subclass({cls.__name__})")
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        unsupported("set_")
 
     def __format__(self, spec: str) -> str:
         return repr(self)
@@ -125,7 +128,9 @@ def become(fresh: Tensor, cls: type[Derived]) -> Derived:
 @_compat.constant_while_tracing
 def name_of(function: Any) -> str:
     name = getattr(function, "__name__", str(function))
-    return function.__self__.__name__ if name in ("__get__", "__set__") else name
+    if name in ("__get__", "__set__"):
+        return name_of(getattr(function.__self__, "fget", function.__self__))
+    return name.removeprefix("special_")
 
 
 def unsupported(what: str) -> NoReturn:

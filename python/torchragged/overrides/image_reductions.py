@@ -91,6 +91,14 @@ def smallest(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
     return convert(-largest(-_as_float(values), geometry, axes), values.dtype)
 
 
+def first_extreme(values: Tensor, geometry: Geometry, highest: bool) -> tuple[Tensor, Tensor]:
+    """The maximum or minimum of each channel, and where in the image it first stands."""
+    floats = as_matrix(_as_float(values))
+    top, index = image_max(floats if highest else -floats, geometry.sizes)
+    top = convert(top if highest else -top, values.dtype)
+    return with_channels_of(top, values), with_channels_of(index.long(), values)
+
+
 def any_true(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
     found = largest((values != 0).half(), geometry, axes)
     return found.to(torch.uint8 if values.dtype == torch.uint8 else torch.bool)

@@ -34,12 +34,21 @@ def _normalize(
     return normalize(values, weight, bias, sizes, groups, eps, activation)
 
 
+def _tracks(running_mean: Any, running_var: Any, values: Tensor) -> bool:
+    if running_mean is None and running_var is None:
+        return False
+    for statistic in (running_mean, running_var):
+        if not isinstance(statistic, Tensor) or statistic.shape != values.shape[1:]:
+            raise RuntimeError("a running mean and variance each need one element per channel")
+    return True
+
+
 @override(F.batch_norm)
 def batch_norm(
     func: Function,
     input: Any,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
+    running_mean: Any,
+    running_var: Any,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
@@ -56,7 +65,7 @@ def batch_norm(
         raise ValueError("batch_norm: expected more than 1 value per channel when training")
     # torch's kernel for [P, C] loses precision on the CPU, from about a million pixels.
     result, mean, variance = _normalize(values, weight, bias, None, values.shape[1], eps)
-    if running_mean is not None and running_var is not None:
+    if _tracks(running_mean, running_var, values):
         update_running_stats(running_mean, running_var, mean, variance, pixels, momentum)
     return wrap_like(result, input)
 
@@ -73,8 +82,8 @@ def sync_batch_norm(func: Function, *args: Any, **kwargs: Any) -> Tensor:
 def instance_norm(
     func: Function,
     input: Any,
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
+    running_mean: Any = None,
+    running_var: Any = None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     use_input_stats: bool = True,
@@ -86,7 +95,7 @@ def instance_norm(
         return batch_norm(F.batch_norm, input, running_mean, running_var, weight, bias, eps=eps)
     geometry = input._geometry
     result, mean, variance = _normalize(values, weight, bias, geometry.sizes, values.shape[1], eps)
-    if running_mean is not None and running_var is not None:
+    if _tracks(running_mean, running_var, values):
         areas = geometry.areas().double().unsqueeze(1)
         unbiased = variance * upload(areas / (areas - 1).clamp(min=1), values.device)
         running_mean.lerp_(mean.mean(0).to(running_mean.dtype), momentum)

@@ -62,6 +62,8 @@ _IN_PLACE = " ".join(f"{name}_" for name in f"{_ALL} {_FILLS} add sub mul".split
 def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     batch, operands, keywords = align_all(args, kwargs, name_of(func))
     result = func(*operands, **keywords)
+    if result is NotImplemented:  # As for `x == None`.
+        return result
     if operands and result is operands[0]:  # With inplace=True, or dropout that drops nothing.
         untouched = name_of(func).endswith("dropout") and not kwargs.get("inplace")
         return args[0] if untouched else write_back(args[0])
@@ -78,7 +80,8 @@ def in_place(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
             "write `a = a + x` in place of `a += x`"
         )
     _, operands, keywords = align_all((input, *args), kwargs, name_of(func))
-    func(*operands, **keywords)
+    if func(*operands, **keywords) is NotImplemented:
+        return NotImplemented
     return write_back(input)
 
 
@@ -155,6 +158,8 @@ def drop_channels(
     if values.dim() != 2:
         unsupported(f"{name_of(func)} of anything but [N, C, H, W]")
     shape = input._geometry.count, values.shape[1], 1, 1
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
     if not training or p == 0:
         return input
     if func is F.dropout2d:

@@ -13,6 +13,7 @@ from torchragged.ops import pool
 from torchragged.ops.reduce import global_avg_pool, image_max
 from torchragged.overrides.resample import resized
 from torchragged.overrides.support import Function, override, pair, planes
+from torchragged.subclass import unsupported
 
 
 def _slide(
@@ -89,6 +90,8 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Tensor:
     what = "max_pool2d"
+    if return_indices:
+        unsupported("max_pool2d with return_indices")
     values = planes(input, what)
     if _is_constant(dilation, 1) and _covers_image(input, kernel_size, padding, what):
         return _global_max(input, values)
@@ -142,4 +145,6 @@ def adaptive_avg_pool2d(func: Function, input: Any, output_size: Any) -> Tensor:
 def adaptive_max_pool2d(
     func: Function, input: Any, output_size: Any, return_indices: bool = False
 ) -> Tensor:
+    if return_indices:
+        unsupported("adaptive_max_pool2d with return_indices")
     return _adaptive(input, output_size, average=False)

@@ -214,6 +214,12 @@ def along_one_axis(
     what, values = name_of(func), unwrap(batch_of(input, name_of(func)))
     if dim is None and not what.startswith("arg"):
         return func(values)
+    layout = input._layout
+    over_pixels = layout.flat and dim is not None and axis_of(dim, values.dim()) == layout.lead + 1
+    if over_pixels and values.shape[layout.lead + 1] == 1 and what[-3:] in ("max", "min"):
+        found = image_reductions.first_extreme(values, input._geometry, what[-3:] == "max")
+        found = _as_plain(found, layout, [layout.lead + 1], keepdim)
+        return found[1] if what.startswith("arg") else getattr(torch.return_types, what)(found)
     axis, packed = channel_axis(input, dim, f"{what} (amax and amin take H and W)")
     return wrap_results(func(values, packed, keepdim), input, [axis])
 

@@ -1,0 +1,93 @@
+"""Every function that torch lets a subclass override matches each image alone, or raises."""
+
+import pytest
+import torch
+from alone import SIZES, batch, leaves
+
+from oracle import assert_close
+from torchragged import RaggedBatch
+from torchragged.subclass import name_of
+
+ROW = torch.linspace(0.2, 0.8, 4).double()  # As long as the channel axis, which it must not meet.
+ARGUMENTS = [
+    *[(value,) for value in (0, 1, 2, 3, -1, 0.5, (2, 3), (1, 2, 3), ROW, ROW[:, None, None])],
+    *[(), (1, 2), (2, 1), (1, 1), (2, 3), (1, True), (ROW, ROW)],
+    *[("y",), ("y", "y"), ("y", 1), ("y", 0.5)],
+]
+# Facts about the whole batch or its memory, which have no counterpart for one image.
+NOT_PER_IMAGE = """
+    __deepcopy__ __dir__ __format__ __hash__ __iter__ __len__ __reduce_ex__ __repr__ _version
+    chunk data_ptr empty_like grad_fn is_contiguous nbytes nelement new_empty new_full new_ones
+    new_tensor new_zeros numel shape size split split_with_sizes tensor_split unbind untyped_storage
+    values __getitem__ __setitem__ __reversed__
+"""
+
+
+def call(function, x, y, arguments):
+    x, y = x.clone(), y.clone()
+    return function(x, *[y if isinstance(argument, str) else argument for argument in arguments])
+
+
+def by_name(method):
+    def function(x, *args):
+        return getattr(x, method.__name__)(*args)
+
+    function.__name__ = method.__name__
+    return function
+
+
+def one_long_image(x):
+    return torch.cat([image.flatten(1) for image in x], 1)[None, :, None]
+
+
+def compare(function, x, y, arguments, result):
+    if name_of(function) == "flip" and arguments == (0,):
+        return  # Reverses the images.
+    alone = [
+        leaves(call(function, x[i][None].contiguous(), y[i][None].contiguous(), arguments))
+        for i in range(len(x))
+    ]
+    for place, actual in enumerate(leaves(result)):
+        expected = [outputs[place] for outputs in alone]
+        if not isinstance(actual, torch.Tensor):
+            assert [actual] * len(x) == expected
+        elif actual.dim() == 0:  # Spans the batch.
+            whole = leaves(call(function, one_long_image(x), one_long_image(y), arguments))
+            assert_close(actual, whole[place])
+        else:
+            assert len(actual) == len(x)
+            for image, wanted in zip(actual, expected):
+                assert image.dtype == wanted.dtype
+                assert_close(image[None], wanted)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_function_matches_or_raises():
+    x, y = (batch(SIZES).sigmoid() for _ in range(2))
+    functions = [f for group in torch.overrides.get_overridable_functions().values() for f in group]
+    methods = [getattr(torch.Tensor, name) for name in dir(torch.Tensor) if name[0] != "_"]
+    methods = [method for method in methods if callable(method)]
+    # Called by name, these also reach what the subclass defines itself.
+    functions = [by_name(f) for f in methods] + [f for f in functions if f not in methods]
+    wrong, compared = [], set()
+    for function in functions:
+        if name_of(function) in NOT_PER_IMAGE.split():
+            continue
+        for arguments in ARGUMENTS:
+            state = torch.get_rng_state()
+            try:
+                result = call(function, x, y, arguments)
+            except Exception:
+                continue
+            if not torch.equal(state, torch.get_rng_state()):
+                assert isinstance(result, RaggedBatch), function
+                continue
+            try:
+                compare(function, x, y, arguments, result)
+                compared.add(function)
+            except TypeError:  # torch is stricter about a flag given as 1, or an axis as True.
+                assert any(isinstance(argument, (int, torch.Tensor)) for argument in arguments)
+            except Exception as error:
+                wrong.append(f"{name_of(function)}{arguments}: {str(error)[:80]!r}")
+    assert not wrong, "\n".join(wrong)
+    assert len(compared) > 450
