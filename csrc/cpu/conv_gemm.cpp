@@ -98,17 +98,22 @@ template <class A, int kVectors, int kRows = tile_height(kVectors)>
 void multiply_columns(const ColumnProduct<A>& p, int64_t first = 0) {
   for (; first + kRows <= p.depth; first += kRows) {
     Tile<A, kRows, kVectors> tile{};
-    Prefetch ahead = p.prefetch ? *p.prefetch : Prefetch{};
-    for (int64_t index = 0; index < p.count; ++index) {
-      if (kRows == tile_height(kVectors) && p.prefetch) {
-        ahead.rows.advance();
-        ahead.panel.advance();
-      }
+    const auto add_row = [&](int64_t index) __attribute__((always_inline)) {
       const A* left = p.rows[index] + (p.row_offset + first);
       tile.add_outer_product([&](int row) { return left[row]; },
                              p.panel + index * kVectors * kLanes<A>);
+    };
+    if (kRows == tile_height(kVectors) && p.prefetch) {
+      Prefetch ahead = *p.prefetch;
+      for (int64_t index = 0; index < p.count; ++index) {
+        ahead.rows.advance();
+        ahead.panel.advance();
+        add_row(index);
+      }
+      *p.prefetch = ahead;
+    } else {
+      for (int64_t index = 0; index < p.count; ++index) add_row(index);
     }
-    if (p.prefetch) *p.prefetch = ahead;
     TR_UNROLL for (int row = 0; row < kRows; ++row) {
       TR_UNROLL for (int v = 0; v < kVectors; ++v) {
         A* output = p.output + (first + row) * p.output_pitch + v * kLanes<A>;
@@ -116,7 +121,9 @@ void multiply_columns(const ColumnProduct<A>& p, int64_t first = 0) {
       }
     }
   }
-  if constexpr (kRows > 1) multiply_columns<A, kVectors, kRows - 1>(p, first);
+  constexpr int kLower =
+      std::is_same_v<A, float> ? std::min(kRows - 1, 4) : 1;  // For a short build.
+  if constexpr (kRows > 1) multiply_columns<A, kVectors, kLower>(p, first);
 }
 
 // Calls body(constant) for a value from 1 to kMost.

@@ -12,8 +12,10 @@ constexpr int kMaxPanelVectors = kVectorRegisters == 32 ? 4 : 3;
 template <class A>
 constexpr int64_t kPanelWidth = int64_t{kPanelVectors} * kLanes<A>;
 
-// As many sums as fit beside one row of the panel, with a general register left for each row.
-constexpr int tile_height(int vectors) { return std::min(8, kVectorRegisters * 3 / 4 / vectors); }
+// As many sums as stay in registers. NEON also holds a whole column of the left operand in them.
+constexpr int kTileSums = kVectorRegisters == 16 ? 12 : kVectorBytes == 16 ? 18 : 24;
+// Each row needs a general register too.
+constexpr int tile_height(int vectors) { return std::min(8, kTileSums / vectors); }
 // A multiple of every tile's height. Tables of row pointers are padded to it.
 constexpr int64_t kRowUnit = 24;
 

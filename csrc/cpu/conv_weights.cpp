@@ -98,6 +98,13 @@ TR_HD bool for_each_square(const Layout& layout, const Body& body) {
   return true;
 }
 
+template <class From, class To>
+__attribute__((noinline)) void copy_strided(const From* source, int64_t source_stride, To* target,
+                                            int64_t target_stride, int64_t count) {
+  for (int64_t i = 0; i < count; ++i)
+    target[i * target_stride] = static_cast<To>(source[i * source_stride]);
+}
+
 template <class A, int... kLane>
 TR_HD Vector<A> load_strided(const A* source, int64_t stride,
                              std::integer_sequence<int, kLane...>) {
@@ -128,7 +135,7 @@ void pack_weights(const Pass& pass, const Phase& phase, const Block& block, A* r
         constexpr std::make_integer_sequence<int, kLanes<A>> kAll;
         if (lanes == kLanes<A>) return store(rows + to, load_strided(weight + from, stride, kAll));
       }
-      for (int64_t i = 0; i < lanes; ++i) rows[to + i] = static_cast<A>(weight[from + i * stride]);
+      copy_strided(weight + from, stride, rows + to, 1, lanes);
     });
   });
 }
@@ -148,7 +155,7 @@ void unpack_weights(const WeightPass& p, const Block& block, const A* rows, int6
   dispatch_within<A>(p.pass.dtype, [&]<class T>(T) {
     T* weight = static_cast<T*>(p.weight_grad);
     for_each_vector<A>(layout, [=](int64_t to, int64_t from, int64_t lanes) {
-      for (int64_t i = 0; i < lanes; ++i) weight[to + i * stride] = static_cast<T>(rows[from + i]);
+      copy_strided(rows + from, 1, weight + to, stride, lanes);
     });
   });
 }
