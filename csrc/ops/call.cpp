@@ -67,8 +67,9 @@ Call::Call(const char* op, const Tensor& lead) : op_(op), lead_(lead) {
   }
 }
 
-Dtype Call::dtype() const {
-  switch (lead_.scalar_type()) {
+Dtype Call::dtype(std::optional<ScalarType> type) const {
+  const ScalarType given = type.value_or(lead_.scalar_type());
+  switch (given) {
     case ScalarType::Float:
       return Dtype::kFloat32;
     case ScalarType::Double:
@@ -79,7 +80,7 @@ Dtype Call::dtype() const {
       return Dtype::kBFloat16;
     default:
       fail(op_, ": expected dtype float32, float16, bfloat16 or float64, got ",
-           toString(lead_.scalar_type()), "; convert the batch first, as with .float()");
+           toString(given), "; convert the batch first, as with .float()");
   }
 }
 

@@ -22,8 +22,8 @@ class Call final : public Context {
     torchragged::check(condition, op_, ": ", parts...);
   }
 
-  // The lead's element type, which must be a floating-point one.
-  Dtype dtype() const;
+  // An element type, by default the lead's, which must be a floating-point one.
+  Dtype dtype(std::optional<ScalarType> type = std::nullopt) const;
   int32_t channels() const { return static_cast<int32_t>(lead_.size(1)); }
   Activation activation(int64_t code) const;
   // From kernel, stride, dilation, padding before and padding after, for y and then for x.

@@ -2,5 +2,6 @@
 
 from torchragged.nn import functional
 from torchragged.nn.layers import Conv2d, GlobalAvgPool2d, SampleNorm
+from torchragged.nn.normalize import Normalize
 
-__all__ = ["Conv2d", "GlobalAvgPool2d", "SampleNorm", "functional"]
+__all__ = ["Conv2d", "GlobalAvgPool2d", "Normalize", "SampleNorm", "functional"]
