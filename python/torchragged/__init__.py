@@ -3,6 +3,8 @@
 from torchragged import nn, overrides  # noqa: F401
 from torchragged._per_image import per_image
 from torchragged.batch import RaggedBatch, _rebuild_batch  # noqa: F401
+from torchragged.data.collation import Collate, collate
+from torchragged.data.records import decollate
 from torchragged.nn.fusion import fuse
 
-__all__ = ["RaggedBatch", "fuse", "nn", "per_image"]
+__all__ = ["Collate", "RaggedBatch", "collate", "decollate", "fuse", "nn", "per_image"]

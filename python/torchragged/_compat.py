@@ -1,10 +1,11 @@
 """Every private torch API that the package touches, each with its reason.
 
-Eager mode needs only `as_packed`. The rest saves time or serves `torch.compile`.
+Eager mode needs only `as_packed` and `shared_empty`. The rest saves time or serves `torch.compile`.
 """
 
 import functools
 import inspect
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -36,6 +37,12 @@ def in_forward_ad() -> bool:
 def has_hooks(module: torch.nn.Module) -> bool:
     """Tracing through a module would drop its hooks, and torch has no public way to ask."""
     return any(value for name, value in vars(module).items() if name.startswith("_forward_"))
+
+
+def shared_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Allocates in shared memory, as `default_collate` does. `share_memory_` would copy there."""
+    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
 
 
 def _find(path: str) -> Any:

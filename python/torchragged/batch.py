@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -15,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torchragged import _compat
 from torchragged.geometry import Geometry
 from torchragged.layout import NCHW, PIXELS_FIRST, Layout
+from torchragged.ops.pack import pack_into
 from torchragged.ops.resample import reframe
 from torchragged.subclass import (
     BATCH_OVERRIDES,
@@ -25,6 +28,7 @@ from torchragged.subclass import (
 )
 
 FORMAT_VERSION = 1
+_TRAITS = operator.attrgetter("dtype", "is_cpu", "requires_grad", "ndim")
 
 
 class RaggedBatch(Subclass):
@@ -47,9 +51,7 @@ class RaggedBatch(Subclass):
     @staticmethod
     def from_images(images: Sequence[Tensor]) -> RaggedBatch:
         """Packs `[C, H, W]` images, or `[H, W]` masks, into a new buffer. Differentiable."""
-        images = list(images)
-        check_images(images)
-        return pack_images(images, Layout(images[0].dim() - 2))
+        return pack_checked(list(images))
 
     @staticmethod
     def from_packed(values: Tensor, image_sizes: Any) -> RaggedBatch:
@@ -260,17 +262,17 @@ def _view(values: Tensor, geometry: Geometry, layout: Layout) -> RaggedBatch:
     return wrap(alias(values), geometry, layout)
 
 
-def check_images(images: Sequence[Any]) -> None:
+def check_images(images: Sequence[Any], channels_last: bool) -> None:
     """Raises unless these are `[C, H, W]` or `[H, W]` tensors that differ only in H and W."""
     if not images:
         raise ValueError("a RaggedBatch needs at least one image, but the list is empty")
-    first = images[0]
+    first, channels = images[0], slice(2, None) if channels_last else slice(-2)
     for index, image in enumerate(images):
         if isinstance(image, Subclass) or not isinstance(image, Tensor):
             raise TypeError(f"image {index} is a {type(image).__name__}, not a plain tensor")
         if image.dim() not in (2, 3):
             raise ValueError(f"image {index} is {list(image.shape)}, not [C, H, W] or [H, W]")
-        if image.shape[:-2] != first.shape[:-2]:
+        if image.shape[channels] != first.shape[channels]:
             raise ValueError(
                 f"image {index} is {list(image.shape)} but image 0 is {list(first.shape)}: "
                 "convert all images to the same number of channels"
@@ -283,8 +285,48 @@ def check_images(images: Sequence[Any]) -> None:
             )
 
 
+def _on_host(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def pack_checked(
+    images: list[Any], channels_last: bool = False, allocate: Callable[..., Tensor] = _on_host
+) -> RaggedBatch:
+    """Packs a user's images or masks. `allocate(shape, dtype)` gives the buffer for CPU ones."""
+    if not torch.compiler.is_compiling() and not _compat.in_forward_ad():
+        with _compat.as_packed():
+            batch = _copy_in(images, channels_last, allocate)
+        if batch is not None:
+            return batch
+    check_images(images, channels_last)
+    if channels_last and images[0].dim() == 3:
+        images = [image.permute(2, 0, 1) for image in images]
+    return pack_images(images, Layout(images[0].dim() - 2))
+
+
+def _copy_in(
+    images: list[Any], channels_last: bool, allocate: Callable[..., Tensor]
+) -> RaggedBatch | None:
+    """Packs alike CPU images that need no gradient, with one copy each; otherwise None."""
+    types = set(map(type, images))
+    if not types or not all(issubclass(t, Tensor) and not issubclass(t, Subclass) for t in types):
+        return None
+    (dtype, is_cpu, needs_grad, rank), *others = set(map(_TRAITS, images))
+    if others or not is_cpu or (needs_grad and torch.is_grad_enabled()) or rank not in (2, 3):
+        return None
+    axes = list(zip(*[image.shape for image in images]))
+    channels = set(axes.pop(2 if channels_last else 0)) if rank == 3 else None
+    if channels is not None and (len(channels) > 1 or 0 in channels):
+        return None
+    geometry = Geometry.of(torch.from_numpy(np.array(axes, dtype=np.int64).T))
+    values = allocate((geometry.pixels, *(channels or ())), dtype)
+    with _compat.below_autograd():
+        pack_into(as_matrix(values), images, geometry.sizes, channels_last)
+    return wrap(values, geometry, Layout(rank - 2))
+
+
 def pack_images(images: Sequence[Tensor], layout: Layout) -> RaggedBatch:
-    """Packs tensors that have `layout.lead` axes before their H and W."""
+    """Packs tensors that have `layout.lead` axes before their H and W. Differentiable."""
     lead = layout.lead
     geometry = Geometry.parse([image.shape[lead : lead + 2] for image in images])
     with _compat.as_packed():  # Subclasses such as torchvision's have overrides of their own.

@@ -32,4 +32,5 @@ function(add_emulated_library name)
 endfunction()
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${csrc}/cuda/*.cu)
-add_emulated_library(kernels ${kernel_sources})
+# The emulator stands in for the CPU back end, which also packs host images.
+add_emulated_library(kernels ${kernel_sources} ${csrc}/cpu/pack.cpp)

@@ -1,0 +1,45 @@
+#include "common/pack.h"
+
+#include "ops/call.h"
+
+namespace torchragged {
+namespace {
+
+// Images are [C, H, W], or [H, W, C] with `channels_last`, or [H, W] for one channel. The caller
+// allocates, since it knows whether the batch belongs in pinned or in shared memory.
+void pack_into(const Tensor& packed, const std::vector<Tensor>& images, const Tensor& sizes,
+               bool channels_last) {
+  check(packed.defined() && packed.is_cpu(), "pack_into: packs on the CPU only");
+  Call call("pack_into", packed);
+  call.check(packed.is_contiguous(), "the packed buffer must be contiguous");
+  const Geometry geometry = call.geometry(sizes, packed.size(0));
+  call.check(std::ssize(images) == geometry.count, "got ", images.size(), " images for ",
+             geometry.count, " sizes");
+  const ScalarType type = packed.scalar_type();
+  const int32_t channels = call.channels();
+  std::vector<LooseImage> loose;
+  loose.reserve(images.size());
+  for (int32_t index = 0; index < geometry.count; ++index) {
+    const Tensor& image = images[index];
+    call.check(image.defined() && image.is_cpu() && image.scalar_type() == type, "image ", index,
+               " differs from the packed buffer in device or dtype");
+    const auto shape = image.sizes(), strides = image.strides();
+    const bool has_channels = shape.size() == 3;
+    const size_t y = has_channels && !channels_last ? 1 : 0, c = channels_last ? 2 : 0;
+    const Image& place = geometry.host[index];
+    call.check((has_channels ? shape[c] == channels : shape.size() == 2 && channels == 1) &&
+                   shape[y] == place.height && shape[y + 1] == place.width,
+               "image ", index, " is not ", place.height, "x", place.width, " with ", channels,
+               " channels");
+    loose.push_back(
+        {image.const_data_ptr(), channels > 1 ? strides[c] : 1, strides[y], strides[y + 1]});
+  }
+  call.run(PackImages{geometry, channels, static_cast<int32_t>(packed.element_size()), loose.data(),
+                      packed.mutable_data_ptr()});
+}
+
+}  // namespace
+
+TR_OP(pack_into, "(Tensor(a!) packed, Tensor[] images, Tensor sizes, bool channels_last) -> ()")
+
+}  // namespace torchragged

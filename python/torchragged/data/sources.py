@@ -1,0 +1,58 @@
+"""The types that pixels come in. Their libraries are optional, and never imported from here."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def _is_from(value: Any, module: str, name: str) -> bool:
+    """Without its module loaded, no value can be of the class."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_pil(value: Any) -> bool:
+    return _is_from(value, "PIL.Image", "Image")
+
+
+def is_tv(value: Any, name: str) -> bool:
+    return _is_from(value, "torchvision.tv_tensors", name)
+
+
+def is_numeric_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+
+
+def from_array(array: np.ndarray) -> Tensor:
+    """Shares the array's memory where a tensor can describe it, and copies it otherwise."""
+    flags = array.flags
+    forward = flags.c_contiguous and min(array.strides, default=0) >= 0
+    if not forward:
+        forward = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if not (forward and flags.writeable and flags.aligned and array.dtype.isnative):
+        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def from_pil(image: Any) -> Tensor:
+    """`[H, W, C]`, or `[H, W]` for a single band, with the values as they are stored."""
+    array = np.asarray(image)
+    # Pillow stores True as 255, which is not a valid bool.
+    return from_array(array.view(np.uint8) != 0 if array.dtype == bool else array)
+
+
+def without_palette(image: Any) -> Any:
+    if image.mode not in ("P", "PA"):
+        return image
+    colours = image.convert("RGBA")  # Straight to RGB, Pillow warns of any transparency.
+    return colours if image.mode == "PA" else colours.convert("RGB")
+
+
+def as_tensors(values: Sequence[Any]) -> list[Tensor]:
+    """Values of one kind, with their axes as they are."""
+    if isinstance(values[0], Tensor):
+        return list(values)
+    return list(map(from_pil if is_pil(values[0]) else from_array, values))
