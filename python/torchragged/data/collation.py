@@ -138,7 +138,7 @@ class Collate:
 
     def _describe(self, column: _Column) -> None:
         values = column.values
-        kinds = {_source(value) for value in {type(value): value for value in values}.values()}
+        kinds = set(map(_source, dict(zip(map(type, values), values)).values()))
         if len(kinds) > 1:
             if column.option != "listed" and any(_rank(value) == 3 for value in values):
                 index = next(i for i, v in enumerate(values) if _source(v) != _source(values[0]))
@@ -179,8 +179,9 @@ class Collate:
         if column.source == "pil" and not is_mask:
             values = _in_one_mode(column)
         tensors, channels_last = as_tensors(values), column.channels_last
-        if column.source != "tensor" and not is_mask:
-            tensors = [t if t.ndim != 2 else t.unsqueeze(2 * channels_last) for t in tensors]
+        is_grey = column.rank == tensors[0].ndim == 2 and not is_mask
+        if is_grey and column.source != "tensor":
+            tensors = [plane.unsqueeze(-1 if channels_last else 0) for plane in tensors]
         try:
             return pack_checked(tensors, channels_last, self._allocate)
         except (TypeError, ValueError) as error:

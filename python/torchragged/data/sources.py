@@ -28,13 +28,12 @@ def is_numeric_array(value: Any) -> bool:
 
 def from_array(array: np.ndarray) -> Tensor:
     """Shares the array's memory where a tensor can describe it, and copies it otherwise."""
-    flags = array.flags
-    forward = flags.c_contiguous and min(array.strides, default=0) >= 0
-    if not forward:
-        forward = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    if not (forward and flags.writeable and flags.aligned and array.dtype.isnative):
-        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array)
+    if array.flags.behaved:  # Aligned and writeable.
+        try:
+            return torch.from_numpy(array)
+        except ValueError:  # Negative strides, or a foreign byte order.
+            pass
+    return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
 
 
 def from_pil(image: Any) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchragged import _compat
 from torchragged.batch import RaggedBatch, wrap_like
+from torchragged.layout import NCHW
 from torchragged.ops.standardize import standardize
 from torchragged.overrides.support import convert, nchw, wide_type
 
@@ -51,7 +52,8 @@ class Normalize(torch.nn.Module):
         return ((input.to(wide) - center) * scale).to(dtype)
 
     def _constants(self, input: Tensor) -> tuple[list[float], list[float]]:
-        if input.dim() < (4 if isinstance(input, RaggedBatch) else 3) or input.is_complex():
+        misplaced = isinstance(input, RaggedBatch) and input._layout != NCHW
+        if misplaced or input.dim() < 3 or input.is_complex():
             raise ValueError("Normalize needs real [N, C, H, W] images")
         channels, white = input.size(-3), white_level(input.dtype)
         if len(self.mean) not in (1, channels) or len(self.std) not in (1, channels):
