@@ -4,7 +4,22 @@ from torchragged import nn, overrides  # noqa: F401
 from torchragged._per_image import per_image
 from torchragged.batch import RaggedBatch, _rebuild_batch  # noqa: F401
 from torchragged.data.collation import Collate, collate
+from torchragged.data.files import ImageFolder, read_image
 from torchragged.data.records import decollate
+from torchragged.data.sampler import PixelBudgetSampler
+from torchragged.data.statistics import channel_stats
 from torchragged.nn.fusion import fuse
 
-__all__ = ["Collate", "RaggedBatch", "collate", "decollate", "fuse", "nn", "per_image"]
+__all__ = [
+    "Collate",
+    "ImageFolder",
+    "PixelBudgetSampler",
+    "RaggedBatch",
+    "channel_stats",
+    "collate",
+    "decollate",
+    "fuse",
+    "nn",
+    "per_image",
+    "read_image",
+]

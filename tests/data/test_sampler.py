@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+import torch
+
+from torchragged import PixelBudgetSampler
+
+
+def plans(sizes, budget, ranks, **options):
+    samplers = [
+        PixelBudgetSampler(sizes, budget, num_replicas=ranks, rank=rank, **options)
+        for rank in range(ranks)
+    ]
+    batches = [list(sampler) for sampler in samplers]
+    assert [len(sampler) for sampler in samplers] == [len(batches[0])] * ranks
+    assert len({len(own) for own in batches}) == 1
+    return batches
+
+
+def indices(batches):
+    return sorted(index for own in batches for batch in own for index in batch)
+
+
+def pixels(sizes, batches):
+    areas = sizes.prod(1)
+    return np.array([[areas[batch].sum() for batch in own] for own in batches])
+
+
+def test_in_order_and_an_image_over_the_budget_goes_alone():
+    sizes = [(2, 2), (2, 3), (1, 1), (9, 9), (1, 5), (1, 5), (1, 1)]
+    assert list(PixelBudgetSampler(sizes, 10, shuffle=False)) == [[0, 1], [2], [3], [4, 5], [6]]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_five_batches_on_two_ranks(shuffle):
+    even = plans([(2, 2)] * 10, 8, 2, shuffle=shuffle)
+    assert len(even[0]) == 3 and indices(even) == list(range(10))
+    dropped = plans([(2, 2)] * 10, 8, 2, shuffle=shuffle, drop_last=True)
+    assert len(dropped[0]) == 2 and len(set(indices(dropped))) == 8
+    singles = plans([(2, 2)] * 5, 4, 2, shuffle=shuffle)
+    assert len(singles[0]) == 3 and set(indices(singles)) == set(range(5))
+
+
+def test_random_plans_keep_the_budget_and_every_image():
+    random = np.random.default_rng(0)
+    for seed in range(200):
+        sizes = random.integers(1, 20, (random.integers(1, 120), 2))
+        budget, ranks = int(random.integers(1, 1500)), int(random.integers(1, 6))
+        batches = plans(sizes, budget, ranks, seed=seed, shuffle=seed % 3 > 0)
+        lengths = np.array([[len(batch) for batch in own] for own in batches])
+        assert lengths.min() >= 1
+        assert ((pixels(sizes, batches) <= budget) | (lengths == 1)).all()
+        assert set(indices(batches)) == set(range(len(sizes)))
+        assert lengths.sum() == len(sizes) or lengths.max() == 1
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(20000, 4), (700, 8)])
+def test_steps_are_full_and_ranks_are_level(count, ranks):
+    sizes = np.random.default_rng(0).integers(100, 500, (count, 2))
+    loads = pixels(sizes, plans(sizes, 3_000_000, ranks))
+    assert loads.mean() > 0.8 * 3_000_000
+    assert loads.sum(1).min() > 0.9 * loads.sum(1).max()
+    assert loads.max(0).sum() < 1.05 * loads.mean(0).sum()  # The time spent waiting.
+
+
+def test_the_order_follows_seed_and_epoch():
+    def order(seed, epoch):
+        sampler = PixelBudgetSampler(torch.full((50, 2), 3), 40, seed=seed)
+        assert len(sampler) == 13
+        sampler.set_epoch(epoch)
+        return repr(list(sampler))
+
+    assert order(0, 1) == order(0, 1)
+    assert len({order(0, 0), order(0, 1), order(1, 0), order(-1, 0)}) == 4
+
+
+def test_a_million_sizes():
+    sizes = np.random.default_rng(0).integers(50, 1000, (1_000_000, 2), dtype=np.int16)
+    sampler = PixelBudgetSampler(sizes, 4_000_000, num_replicas=8, rank=3)
+    share = sizes.astype(np.int64).prod(1)[np.concatenate(list(sampler))].sum()
+    assert share == pytest.approx(sizes.astype(np.int64).prod(1).sum() / 8, rel=1e-3)
+
+
+def test_torchrun_sets_the_rank_before_there_is_a_group(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert list(PixelBudgetSampler([(1, 1)] * 2, 1, shuffle=False)) == [[1]]
+    assert list(PixelBudgetSampler([(1, 1)] * 2, 1, shuffle=False, num_replicas=1)) == [[0], [1]]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "message"),
+    [
+        ([], {}, r"\[N, 2\]"),
+        ([(3, 4, 4)], {}, r"\[N, 2\]"),
+        ([(1.5, 2)], {}, "integers"),
+        ([(1, 1), (0, 2)], {}, "image 1 is 0x2"),
+        ([(2**40, 2**40)], {}, "a side must be"),
+        ([(1, 1)], {"max_pixels": 0}, "max_pixels"),
+        ([(1, 1)], {"num_replicas": 2}, "needs a rank"),
+        ([(1, 1)], {"num_replicas": 2, "rank": 2}, "rank 2"),
+    ],
+)
+def test_bad_arguments(sizes, options, message):
+    with pytest.raises(ValueError, match=message):
+        PixelBudgetSampler(sizes, **{"max_pixels": 9, **options})
