@@ -32,6 +32,11 @@ std::vector<std::string> instruction_sets() {
 PYBIND11_MODULE(_C, module) {
   namespace tr = torchragged;
   module.attr("COMPILER") = __VERSION__;
+#ifdef TR_CUDA_BUILD
+  module.attr("CUDA_BUILD") = TR_CUDA_BUILD;
+#else
+  module.attr("CUDA_BUILD") = "";
+#endif
   module.attr("MAX_IMAGES") = tr::kMaxImages;
   module.attr("MAX_SIDE") = tr::kMaxSide;
   module.attr("MAX_PIXELS") = tr::kMaxPixels;

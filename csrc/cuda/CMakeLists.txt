@@ -8,6 +8,11 @@ execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE k
 string(REGEX MATCHALL "[0-9]+" known "${known}")
 cuda_target_flags(target_flags "${TORCH_CUDA_ARCH_LIST}" "${known}")
 message(STATUS "torchragged: CUDA targets ${target_flags}")
+# For `python -m torchragged info`.
+list(TRANSFORM target_flags REPLACE ".*,code=" "" OUTPUT_VARIABLE targets)
+list(JOIN targets " " targets)
+set_property(SOURCE ../module.cpp TARGET_DIRECTORY _C APPEND PROPERTY COMPILE_DEFINITIONS
+  "TR_CUDA_BUILD=\"${targets}, by nvcc ${CMAKE_CUDA_COMPILER_VERSION}\"")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu)
 add_library(torchragged_cuda MODULE ${sources} runtime.cpp)

@@ -1,4 +1,5 @@
 COMPILER: str
+CUDA_BUILD: str
 MAX_IMAGES: int
 MAX_SIDE: int
 MAX_PIXELS: int

@@ -1,0 +1,1 @@
+"""`python -m torchragged compare`. Not part of the public interface."""

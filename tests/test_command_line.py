@@ -1,0 +1,126 @@
+import io
+import os
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from torchragged import _C, _backends
+from torchragged.__main__ import main
+from torchragged.compare import methods, report
+
+QUICK = ["--no-pretrained", "--model", "test_resnet", "--device", "cpu"]
+
+
+def save(path, height, width):
+    pixels = torch.randint(0, 256, (height, width, 3), dtype=torch.uint8)
+    Image.fromarray(pixels.numpy()).save(path, "PNG")
+
+
+def summary(output, method):
+    """A method's distance, agreeing photos, all photos and waste."""
+    row = re.search(rf"^{method} +[\d.]+ s +(\S+) +(\d+) of (\d+) +(\d+)%$", output, re.MULTILINE)
+    return [float(field) for field in row.groups()]
+
+
+def test_info():
+    output = subprocess.check_output([sys.executable, "-m", "torchragged", "info"], text=True)
+    assert torch.__version__ in output and _backends.instruction_set() in output
+    assert ("sm_" in _C.CUDA_BUILD) == _backends.library("cuda").exists()
+    assert (_C.CUDA_BUILD or "not built") in output
+
+
+def test_info_lists_the_cards(monkeypatch, capsys):
+    card = SimpleNamespace(name="Card", major=8, minor=6, total_memory=24 << 30)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    assert main(["info"]) == 0
+    assert "Card, sm_86, 24 GiB" in capsys.readouterr().out
+
+
+def test_the_sample_photos(capsys):
+    assert main(["compare", "--no-pretrained", "--device", "cpu", "--max-side", "96"]) == 0
+    output = capsys.readouterr().out
+    assert all(name in output for name in report.SAMPLE_PHOTOS)
+    distance, *rest = summary(output, "ragged")
+    assert distance < 1e-4 and rest == [8, 8, 0]
+    assert summary(output, "padded")[0] > 1e-3
+
+
+@pytest.mark.slow
+def test_the_pretrained_model_knows_the_cat(capsys):
+    assert main(["compare", "--device", "cpu"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"chelsea.png +300x451 +[\w ]*(cat|tabby)", output)
+    assert summary(output, "ragged")[0] < 1e-3
+
+
+def test_a_folder_with_odd_names_and_bad_files(tmp_path, capsys):
+    save(tmp_path / "[red]\x1b[2J{0}\n.PNG", 20, 40)
+    save(tmp_path / os.fsdecode(b"caf\xe9.png"), 40, 20)
+    save(tmp_path / "cut\x1b.png", 40, 40)
+    os.truncate(tmp_path / "cut\x1b.png", 200)
+    assert main(["compare", str(tmp_path), *QUICK]) == 0
+    output, errors = capsys.readouterr()
+    assert r"[red]\x1b[2J{0}\n.PNG" in output and r"caf\udce9.png" in output
+    assert r"cut\x1b.png" in errors and "\x1b" not in output + errors
+    assert summary(output, "padded")[2:] == [2, 50]
+
+
+def test_names_that_the_terminal_cannot_encode():
+    assert report.plain_text("été", io.TextIOWrapper(io.BytesIO(), "ascii")) == r"\xe9t\xe9"
+
+
+def test_memory_is_bounded(tmp_path, monkeypatch, capsys):
+    for index, size in enumerate([(8, 30000), (30000, 8), *[(100, 100)] * 5]):
+        save(tmp_path / f"{index}.png", *size)
+    monkeypatch.setattr(report, "BATCH_PIXELS", 500_000)
+    seen = []
+
+    def network(x):
+        seen.append(x.numel() // 3)
+        return x.mean([2, 3])
+
+    monkeypatch.setattr(report, "_load", lambda *_: (network, torch.Tensor.float, str))
+    assert main(["compare", str(tmp_path), *QUICK, "--max-side", "30000"]) == 0
+    assert seen[0] == 500_000 and max(seen) <= methods.PADDED_PIXELS
+    assert summary(capsys.readouterr().out, "ragged")[1:3] == [7, 7]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent"], "absent"),
+        (["."], "no readable image"),
+        (["--model", "resnet0"], "resnet0"),
+        (["--model", "test_vit"], "cannot run ragged"),
+        (["--device", "cuda:99"], "--device cuda:99"),
+        (["--device", "gpu"], "gpu"),
+    ],
+)
+def test_mistakes_get_one_line(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert main(["compare", *QUICK, "--max-side", "32", *arguments]) == 1
+    assert re.search(f"error: .*{message}.*\n$", capsys.readouterr().err)
+
+
+def test_a_failed_download_names_the_way_out(monkeypatch, capsys):
+    def offline(*args, **kwargs):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(timm, "create_model", offline)
+    assert main(["compare", "--max-side", "32"]) == 1
+    assert "--no-pretrained" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("module", ["timm", "tqdm", "skimage", "PIL"])
+def test_a_missing_dependency_names_the_extra(monkeypatch, capsys, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert main(["compare", *QUICK]) == 1
+    assert "torchragged[demo]" in capsys.readouterr().err
