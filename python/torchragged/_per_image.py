@@ -9,6 +9,7 @@ from torch import Tensor
 from torchragged import _compat
 from torchragged.batch import RaggedBatch, pack_images
 from torchragged.layout import Layout
+from torchragged.nests import map_leaves
 
 
 def per_image(fn: Callable[..., Any], *, ragged: bool | None = None) -> Callable[..., Any]:
@@ -33,17 +34,6 @@ class _PerImage(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self.module, self.ragged, args, kwargs)
-
-
-def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
-    """Applies a function to the leaves that stand in the same place in alike nests."""
-    first = trees[0]
-    if isinstance(first, dict):
-        return type(first)({key: map_leaves(function, *[t[key] for t in trees]) for key in first})
-    if isinstance(first, (tuple, list)):
-        items = [map_leaves(function, *group) for group in zip(*trees, strict=True)]
-        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
-    return function(*trees)
 
 
 @_compat.never_a_frame

@@ -7,29 +7,35 @@ from typing import Any
 from torch.utils.checkpoint import checkpoint
 
 from torchragged import _compat
-from torchragged._per_image import map_leaves
 from torchragged.batch import RaggedBatch, alias, wrap
+from torchragged.nests import map_leaves
 from torchragged.overrides.support import Function, override
 from torchragged.subclass import UNGUARDED_OVERRIDES
 
 _OPTIONS = (*inspect.signature(checkpoint).parameters, "preserve_rng_state")
+_PARTS = "parts of a RaggedBatch"
 
 
-class _Parts:
-    """A batch on its way into or out of a subgraph."""
+def _apart(tree: Any) -> Any:
+    """Each batch as a tuple: torch 2.11 lets no other object out of a subgraph."""
 
-    def __init__(self, batch: RaggedBatch) -> None:
-        self.values, self.geometry, self.layout = batch.values(), batch._geometry, batch._layout
+    def parts(x: Any) -> Any:
+        if not isinstance(x, RaggedBatch):
+            return x
+        return _PARTS, x.values(), x._geometry.sizes, x._geometry.extent, *x._layout
+
+    return map_leaves(parts, tree)
 
 
-def _apart(value: Any) -> Any:
-    return _Parts(value) if isinstance(value, RaggedBatch) else value
+def _are_parts(value: Any) -> bool:
+    return type(value) is tuple and len(value) == 6 and type(value[0]) is str and value[0] == _PARTS
 
 
-def _together(value: Any) -> Any:
-    if not isinstance(value, _Parts):
-        return value
-    return wrap(alias(value.values), value.geometry, value.layout)
+def _together(tree: Any) -> Any:
+    def batch(x: Any) -> Any:
+        return wrap(alias(x[1]), Geometry(*x[2:4]), Layout(*x[4:])) if _are_parts(x) else x
+
+    return map_leaves(batch, tree, is_leaf=_are_parts)
 
 
 @override(_compat.TRACED_CHECKPOINT, table=UNGUARDED_OVERRIDES)
@@ -38,11 +44,11 @@ def traced_checkpoint(
 ) -> Any:
     options = {name: value for name, value in kwargs.items() if name in _OPTIONS}
     keywords = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
-    inputs = map_leaves(_apart, (args, keywords))
+    inputs = _apart((args, keywords))
 
     def body() -> Any:
         _compat.enter_subgraph()
-        own_args, own_keywords = map_leaves(_together, inputs)
-        return map_leaves(_apart, function(*own_args, **own_keywords))
+        own_args, own_keywords = _together(inputs)
+        return _apart(function(*own_args, **own_keywords))
 
-    return map_leaves(_together, checkpoint(body, **options))
+    return _together(checkpoint(body, **options))
