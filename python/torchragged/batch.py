@@ -229,7 +229,7 @@ def _give_ragged_gradients(node: Any, batch: RaggedBatch) -> None:
 
         node.register_prehook(wrap_incoming)
         node.register_hook(unwrap_outgoing)
-        node.__class__ = _with_ragged_saved_outputs(type(node))
+        node.__class__ = _with_ragged_saved_outputs(node.__class__)
     node.ragged_outputs[batch.output_nr] = batch._geometry, batch._layout
 
 

@@ -132,9 +132,8 @@ class _Rewriter:
         fx.map_arg(given, used.append)
         if any(source.op != "get_attr" for source in used):
             return None
-        return dict(
-            fx.map_arg(given, lambda source: operator.attrgetter(source.target)(self.module))
-        )  # type: ignore[arg-type]
+        values: Any = fx.map_arg(given, lambda n: operator.attrgetter(str(n.target))(self.module))
+        return dict(values)
 
     def _take_activation(self, chain: list[fx.Node]) -> str | None:
         user = _only_user(chain[-1])

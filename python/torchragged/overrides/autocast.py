@@ -32,8 +32,9 @@ def for_convolution(*tensors: Any) -> tuple[Any, ...]:
 
 def convolution_dtype(values: Tensor) -> torch.dtype:
     device = _device_under_autocast(values)
-    keeps = device is None or values.dtype == torch.float64
-    return values.dtype if keeps else torch.get_autocast_dtype(device)
+    if device is None or values.dtype == torch.float64:
+        return values.dtype
+    return torch.get_autocast_dtype(device)
 
 
 def for_op(name: str, values: Tensor) -> Tensor:

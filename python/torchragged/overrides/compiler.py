@@ -8,6 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 from torchragged import _compat
 from torchragged.batch import RaggedBatch, alias, wrap
+from torchragged.geometry import Geometry
+from torchragged.layout import Layout
 from torchragged.nests import map_leaves
 from torchragged.overrides.support import Function, override
 from torchragged.subclass import UNGUARDED_OVERRIDES

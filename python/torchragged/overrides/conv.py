@@ -72,6 +72,7 @@ def convolve(
     padding: Any,
     dilation: Any,
     groups: int,
+    *,
     residual: Any = None,
     activation: int = 0,
     pooled: bool = False,

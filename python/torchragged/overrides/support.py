@@ -65,8 +65,8 @@ def axis_of(dim: int, rank: int) -> int:
     return dim % rank
 
 
-def axes_of(dims: int | Sequence[int], rank: int) -> list[int]:
-    axes = [axis_of(dim, rank) for dim in (dims if isinstance(dims, (tuple, list)) else [dims])]  # type: ignore[list-item]
+def axes_of(dims: Any, rank: int) -> list[int]:
+    axes = [axis_of(dim, rank) for dim in (dims if isinstance(dims, (tuple, list)) else [dims])]
     if len(set(axes)) != len(axes):
         raise RuntimeError(f"a dimension appears twice in {dims}")
     return axes
