@@ -181,13 +181,19 @@ def branch(x):
         lambda x: Centre.apply(x.sin()).cos(),
         lambda x: Passing.apply(x.sin()).cos(),
         lambda x: torchragged.per_image(lambda image: image.cumsum(2))(x.sin()).cos(),
-        lambda x: F.interpolate(x.mean((2, 3), keepdim=True), x.shape[2:], mode="bilinear") * x,
         branch,
     ],
-    ids=["Function", "identity Function", "per_image", "plain to ragged", "branch"],
+    ids=["Function", "identity Function", "per_image", "branch"],
 )
 def test_graph_breaks_keep_the_answer(function):
     check_alone(function, batch(), run=traced)
+
+
+def test_a_plain_tensor_takes_a_batchs_sizes_in_a_full_graph():
+    def function(x):
+        return F.interpolate(x.mean((2, 3), keepdim=True), x.shape[2:], mode="bilinear") * x
+
+    check_alone(function, batch(), run=whole)
 
 
 def test_a_users_function_is_refused_in_a_full_graph():

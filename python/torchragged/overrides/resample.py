@@ -78,6 +78,7 @@ def resized(
 
 
 @override(F.interpolate)
+@override(F.interpolate, table=DIM_OVERRIDES)
 def interpolate(
     func: Function,
     input: Any,
