@@ -48,8 +48,8 @@ STEM = _conv(1, 3, 64, 7, 2)
 DEPTHWISE = _conv(4, 72, 72, 3, groups=72)
 CONVOLUTIONS = [
     *RESNET_3X3,
-    RESNET_50_STRIDED[1],
     _conv(4, 64, 128, 3, 2),
+    RESNET_50_STRIDED[2],
     _conv(4, 64, 256, 1),
     _conv(16, 1024, 256, 1),
     _conv(4, 64, 128, 1, 2),
@@ -68,12 +68,12 @@ GROUP_NORM = Layer("group norm", 64, 4, partial(nn.GroupNorm, 8, 64))
 MEMORY_BOUND = [
     MAX_POOL,
     Layer("average pool 2x2", 128, 4, partial(nn.AvgPool2d, 2, ceil_mode=True)),
-    Layer("global average pool", 64, 4, partial(nn.AdaptiveAvgPool2d, 1)),
+    Layer("global average pool", 128, 4, partial(nn.AdaptiveAvgPool2d, 1)),
     Layer("batch norm, training", 64, 4, partial(nn.BatchNorm2d, 64)),
     GROUP_NORM,
     Layer("instance norm", 64, 4, partial(nn.InstanceNorm2d, 64, affine=True)),
-    Layer("nearest 2x", 64, 8, partial(nn.Upsample, scale_factor=2)),
-    Layer("bilinear 2x", 64, 8, partial(nn.Upsample, scale_factor=2, mode="bilinear")),
+    Layer("nearest 2x", 128, 8, partial(nn.Upsample, scale_factor=2)),
+    Layer("bilinear 2x", 128, 8, partial(nn.Upsample, scale_factor=2, mode="bilinear")),
 ]
 
 

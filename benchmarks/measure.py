@@ -21,7 +21,7 @@ Step = Callable[[], Any]
 Contender = Callable[[int], Step]  # Builds a round's input, which is not timed.
 
 _FEWEST_ROUNDS = {"quick": 2, "default": 3, "long": 7}
-_SECONDS_A_ROW = {"quick": 0.0, "default": 0.3, "long": 2.0}
+_SECONDS_A_ROW = {"quick": 0.0, "default": 0.2, "long": 2.0}
 _TOO_SLOW_TO_REPEAT = 2.0
 
 

@@ -15,6 +15,8 @@ from benchmarks.rivals import CHANNELS_FIRST
 from benchmarks.settings import Settings
 from benchmarks.workloads import Workload, padding_ratio
 
+Case = tuple[str, str, Workload]  # A model's name, a mode and a workload.
+
 _RESNET_18_TARGETS = {
     ("photos", INFERENCE): {"yardstick": 1.2, "loop": 1.6},
     ("photos", TRAINING): {"yardstick": 1.1, "loop": 1.45},
@@ -73,15 +75,16 @@ def tables(settings: Settings) -> Iterator[Table]:
     first, *others = settings.workloads
     pairs = [(name, networks.affordable(name, first, settings)) for name in NETWORKS]
     pairs[2:2] = [("ResNet-18", workload) for workload in others]
-    every = [(name, mode, workload) for name, workload in pairs for mode in MODES]
+    fresh = [(name, mode, workload) for name, workload in pairs for mode in MODES]
+    # Repeating sizes saves the time to set up for a shape, which short steps show best.
+    short = networks.affordable("MobileNetV3", first, settings)
+    repeated = [(name, INFERENCE, short) for name in ("ResNet-18", "MobileNetV3")]
+    if settings.long:
+        repeated = fresh
 
-    def cases(fresh: bool) -> Iterator[tuple[str, Callable[[], Row]]]:
-        for name, mode, workload in every:
-            # Repeating sizes saves the time to set up for a shape, which short steps show best.
-            telling = mode == INFERENCE and name in ("ResNet-18", "MobileNetV3")
-            if fresh or settings.long or (telling and workload.name == first.name):
-                measure = partial(_row, name, mode, workload, fresh, settings)
-                yield f"{name} {mode}, {workload}", measure
+    def cases(rows: list[Case], fresh: bool) -> Iterator[tuple[str, Callable[[], Row]]]:
+        for name, mode, workload in rows:
+            yield f"{name} {mode}, {workload}", partial(_row, name, mode, workload, fresh, settings)
 
     columns = ["ragged", *rivals.RIVALS]
     yield Table(
@@ -90,11 +93,11 @@ def tables(settings: Settings) -> Iterator[Table]:
         "over real pixels, for padded / bucketed. Peak memory is what a step adds to the model and "
         f"its input, for {' / '.join(columns)}.",
         [*columns, CHANNELS_FIRST, "padding", "peak MB"],
-        cases(fresh=True),
+        cases(fresh, fresh=True),
     )
     yield Table(
         "Models, repeated sizes",
         "Every step has the same sizes, so every rival's shapes are warm.",
         columns,
-        cases(fresh=False),
+        cases(repeated, fresh=False),
     )

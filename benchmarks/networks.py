@@ -37,7 +37,7 @@ def _torchvision(name: str) -> Callable[[], nn.Module]:
 
 # With the most images that two CPU cores have time for.
 NETWORKS: dict[str, tuple[Callable[[], nn.Module], int]] = {
-    "conv-ReLU-pool": (ConvReluPool, 32),
+    "conv-ReLU-pool": (ConvReluPool, 8),
     "ResNet-18": (_torchvision("resnet18"), 32),
     "ResNet-50": (_torchvision("resnet50"), 4),
     "MobileNetV3": (_torchvision("mobilenet_v3_large"), 8),

@@ -102,12 +102,13 @@ def tables(settings: Settings) -> Iterator[Table]:
     early = workload.count if settings.cuda or settings.long else min(workload.count, 8)
 
     @functools.cache
-    def at_depth(depth: int) -> Workload:
-        return workload.but(count=early if depth < 16 else None, stride=depth)
+    def at_depth(depth: int, convolution: bool) -> Workload:
+        return workload.but(count=early if convolution and depth < 16 else None, stride=depth)
 
     @functools.cache
     def measure(layer: Layer, which: str) -> Row:
-        return _row(layer, which, at_depth(layer.depth), settings)
+        batches = at_depth(layer.depth, layer not in layers.MEMORY_BOUND)
+        return _row(layer, which, batches, settings)
 
     def cases(chosen: list[Layer], passes: tuple[str, ...]) -> list[tuple[str, Callable[[], Row]]]:
         return [
@@ -123,13 +124,13 @@ def tables(settings: Settings) -> Iterator[Table]:
         for which in PASSES:
             mean = partial(_geometric_mean, which, measure, settings)
             convolutions.append((f"ResNet-50's 3x3, geometric mean, {which}", mean))
-    note = f"{workload}, at the sizes that reach each layer, fresh every step"
-    note += f" ({early} images before stride 16)." if early < workload.count else "."
+    note = f"{workload}, at the sizes that reach each layer, fresh every step."
+    fewer = f" Layers before stride 16 take {early} images." if early < workload.count else ""
     if settings.cuda:
         note += " Times are the GPU's, with the host a millisecond ahead."
     yield Table(
         "Convolutions",
-        f"{note} FLOPs are those of a direct convolution on the real pixels.",
+        f"{note}{fewer} FLOPs are those of a direct convolution on the real pixels.",
         ["ragged", "rate", *rivals.RIVALS, "canvas", "copy"],
         convolutions,
     )

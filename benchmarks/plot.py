@@ -1,12 +1,14 @@
 """Draws ResNet-18's rows of a run: `python benchmarks/plot.py RESULTS.json PLOT.png`."""
 
 import argparse
+import io
 import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from PIL import Image
 
 _METHODS = {
     "ragged": ("ragged (torchragged)", "#0072b2"),
@@ -36,8 +38,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
                 places + 0.21 * (index - 1.5), lengths, 0.2, color=colour, label=label
             )
             labels = [f"{time:.2f}" if time <= _LONGEST_BAR else f"→ {time:.1f}" for time in times]
-            panel.bar_label(bars, labels, padding=2, fontsize=8, bbox={"color": "white", "pad": 0})
-        panel.axvline(1, color="black", linewidth=0.7, zorder=0)
+            panel.bar_label(bars, labels, padding=2, fontsize=8)
+        panel.axvline(1, color="#bbbbbb", linewidth=1, zorder=0)
         panel.set(title=f"ResNet-18 {mode}", xlim=(0, _LONGEST_BAR + 0.55), xticks=range(4))
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(
@@ -51,7 +53,12 @@ def draw(results: dict[str, Any], path: Path) -> None:
         + results["machine"],
         fontsize=9,
     )
-    figure.savefig(path, dpi=96)
+    drawn = io.BytesIO()
+    figure.savefig(drawn, dpi=130)
+    # A palette makes the file a third of the size.
+    Image.open(drawn).convert("RGB").quantize(64, Image.Quantize.MAXCOVERAGE).save(
+        path, optimize=True
+    )
 
 
 if __name__ == "__main__":

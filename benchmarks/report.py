@@ -23,7 +23,8 @@ class Target:
 
     def __str__(self) -> str:
         bound = f"{'≤' if self.at_most else '≥'} {self.bound:g}x"
-        return f"{self.name} {bound}: {'met' if self.met else '**missed**'}"
+        verdict = "met" if self.met else f"**missed** ({self.value:.3f})"
+        return f"{self.name} {bound}: {verdict}"
 
 
 @dataclass

@@ -29,12 +29,13 @@ PARTS = {
 }
 
 # Images a batch, and what their sides are divided by, so that two cores finish in minutes.
+# Smaller images would flatter us: PyTorch's backward pass is slow on very small feature maps.
 _CPU_BATCHES = {
     "photos": (16, 2),
     "crops": (32, 1),
     "scenes": (8, 4),
-    "lines": (8, 4),
-    "equal": (8, 4),
+    "lines": (4, 2),
+    "equal": (4, 2),
 }
 
 _LEGEND = """\
@@ -92,7 +93,7 @@ def _workloads(arguments: argparse.Namespace) -> list[Workload]:
     files = {path.stem: read_sizes(path) for path in arguments.sizes}
     known = [name for name in files if name not in GENERATORS] + list(GENERATORS)
     workloads = []
-    for name in arguments.workloads or known:
+    for name in arguments.workloads or (known[:2] if arguments.effort == "quick" else known):
         if name not in known:
             raise ValueError(f"no workload is called {name}: choose from {', '.join(known)}")
         count, shrink = (32, 1) if arguments.device == "cuda" else _CPU_BATCHES.get(name, (8, 1))

@@ -58,7 +58,7 @@ def tables(settings: Settings) -> Iterator[Table]:
     if settings.cuda:
         return
     workload = settings.workloads[0]
-    workload = workload.but(count=min(workload.count, 8))
+    workload = workload.but(count=min(workload.count, 6))
     dense = workload.yardstick
     # As many pixels again, nine tenths of them in the first image.
     shares = np.array([0.9, *[0.1 / (len(dense) - 1)] * (len(dense) - 1)])

@@ -171,6 +171,7 @@ def test_a_run_on_a_file_of_sizes_prints_saves_and_plots(tmp_path, capsys):
     assert len({line.count("|") for line in lines}) == 1
     plot.draw(results, tmp_path / "again.png")
     assert (tmp_path / "again.png").read_bytes() == drawn.read_bytes()
+    assert drawn.stat().st_size < 60_000
 
 
 @pytest.mark.parametrize(
@@ -180,6 +181,7 @@ def test_a_run_on_a_file_of_sizes_prints_saves_and_plots(tmp_path, capsys):
         ("ops", "batch norm"),
         ("models", "conv-ReLU-pool"),
         ("fusion", "U-Net"),
+        ("collate", ""),
         ("threads", "max pool"),
         ("memory", "U-Net"),
         ("memory", "7x7"),
