@@ -9,7 +9,7 @@ from torch import Tensor
 
 import torchragged
 from benchmarks import rivals
-from benchmarks.measure import Contender, Step, check, race
+from benchmarks.measure import Contender, Step, check, race, reused_memory
 from benchmarks.report import Row, Table, speed_row
 from benchmarks.settings import Settings
 from benchmarks.workloads import Workload, pixels
@@ -26,6 +26,7 @@ def pad_and_stack(images: list[Tensor]) -> Tensor:
     return batch
 
 
+@reused_memory()
 def _row(dtype: torch.dtype, workload: Workload, settings: Settings) -> Row:
     def source(index: int) -> tuple[Tensor, list[Tensor]]:
         sizes = workload.batches[index]
@@ -57,7 +58,7 @@ def tables(settings: Settings) -> Iterator[Table]:
     yield Table(
         "Collating",
         "`[3, H, W]` images on the host, in the main process. `memcpy` copies as many bytes into a "
-        "new tensor. The rate counts a read and a write.",
+        "new tensor, in memory that the allocator has kept. The rate counts a read and a write.",
         ["collate", "rate", *_TARGETS],
         [
             (f"{name} CHW, {workload}", partial(_row, getattr(torch, name), workload, settings))

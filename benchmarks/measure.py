@@ -1,11 +1,13 @@
 """Time, memory and the check of outputs, on any device."""
 
+import contextlib
+import ctypes
 import gc
 import itertools
 import os
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +31,26 @@ _TOO_SLOW_TO_REPEAT = 2.0
 class Timings:
     seconds: dict[str, list[float]]
     peak_bytes: dict[str, int] = field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def reused_memory() -> Iterator[None]:
+    """Has glibc keep freed memory, for rows that time a single operation.
+
+    Otherwise luck decides whose output lands on new pages, and faulting them in takes several
+    times as long as a memory-bound operation.
+    """
+    libc = ctypes.CDLL(None)
+    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, -1)
+    try:
+        yield
+    finally:  # To where glibc's own tuning ends up under large tensors.
+        libc.mallopt(mmap_max, 65536)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 64 << 20)
+        libc.malloc_trim(0)
 
 
 def wall_time(step: Step, device: torch.device) -> float:

@@ -10,7 +10,7 @@ from torch import nn
 
 from benchmarks import layers, rivals
 from benchmarks.layers import FORWARD, INPUT_GRADIENT, PASSES, Layer
-from benchmarks.measure import Contender, Step, kernel_time, race
+from benchmarks.measure import Contender, Step, kernel_time, race, reused_memory
 from benchmarks.report import Row, Table, Target, speed_row
 from benchmarks.settings import Settings
 from benchmarks.workloads import Workload, pixels
@@ -50,6 +50,7 @@ def _targets(layer: Layer, module: nn.Module, which: str, settings: Settings) ->
     return settings.targets({"yardstick": speed}, _SHARE_OF_COPY if depthwise else {})
 
 
+@reused_memory()
 def _row(layer: Layer, which: str, workload: Workload, settings: Settings) -> Row:
     module, label = layer.build(settings), f"{layer.name} {which}"
     sizes = rivals.step_sizes(workload, "ragged", 0, label)
@@ -128,6 +129,8 @@ def tables(settings: Settings) -> Iterator[Table]:
     fewer = f" Layers before stride 16 take {early} images." if early < workload.count else ""
     if settings.cuda:
         note += " Times are the GPU's, with the host a millisecond ahead."
+    else:
+        note += " The allocator keeps freed memory, so that nobody pays for page faults."
     yield Table(
         "Convolutions",
         f"{note}{fewer} FLOPs are those of a direct convolution on the real pixels.",

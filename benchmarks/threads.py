@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import layers, networks
 from benchmarks.layers import FORWARD, PASSES, Layer
-from benchmarks.measure import Contender, Step, Timings, race
+from benchmarks.measure import Contender, Step, Timings, race, reused_memory
 from benchmarks.report import Row, Table, speed_row
 from benchmarks.settings import Settings
 from benchmarks.workloads import Sizes
@@ -39,6 +39,7 @@ def _row(prepare: Prepare, sizes: Sizes, dense: Sizes, settings: Settings) -> Ro
     return row
 
 
+@reused_memory()
 def _layer_row(layer: Layer, which: str, sizes: Sizes, dense: Sizes, settings: Settings) -> Row:
     module = layer.build(settings)
     sizes, dense = -(-sizes // layer.depth), -(-dense // layer.depth)
