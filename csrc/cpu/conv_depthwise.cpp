@@ -3,6 +3,8 @@
 namespace torchragged::conv {
 namespace {
 
+constexpr int64_t kBytesAhead = 1024;
+
 // Calls body<lanes, vectors>(channel) over all channels: kVectors vectors at a time, then fewer,
 // then narrower ones, so that nothing is read past a pixel's end.
 template <int kGroup, int kCount, int kVectors, class Body>
@@ -60,6 +62,9 @@ TR_HD void multiply_tile(const DepthwiseProduct<A>& p, int64_t first, int64_t ch
   }
   TR_UNROLL for (int row = 0; row < kRows; ++row) {
     A* output = p.outputs[first + row] + channel;
+    // Only the last tap reads pixels that no earlier output has read.
+    prefetch((rows - p.pitch)[row] + channel, kBytesAhead);
+    prefetch(output, kBytesAhead);
     TR_UNROLL for (int v = 0; v < kVectors; ++v) store(output + v * kCount, sums[row][v]);
   }
 }

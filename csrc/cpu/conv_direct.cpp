@@ -10,7 +10,7 @@
 namespace torchragged::conv {
 namespace {
 
-constexpr int64_t kBlockBytes = 256 << 10;
+constexpr int64_t kBlockBytes = int64_t{256} * 1024;
 constexpr int64_t kChunkPixels = 96;
 
 template <class A>
@@ -22,9 +22,10 @@ struct Plan {
              pass.inputs % kLanes<A> == 0) {
     const int64_t pixels = pass.to.pixels, depth = pass.taps() * pass.inputs;
     const int64_t phase_area = pass.phases[0].y.step * pass.phases[0].x.step;
+    const int64_t rows = pixels / phase_area;
     const int64_t columns = depthwise ? pass.outputs : round_up(pass.outputs, kLanes<A>);
-    threads = useful_threads(context, static_cast<double>(pixels / phase_area + kRowUnit) * depth *
-                                          pass.groups * columns);
+    threads = useful_threads(context,
+                             static_cast<double>(rows + kRowUnit) * depth * pass.groups * columns);
     const int64_t room = std::min<int64_t>(kBlockBytes / sizeof(A) / depth, 1024);
     blocks = {Split::by_size(pass.groups, room / columns, depthwise ? kLanes<A> : 1),
               Split(pass.inputs, 1), Split::by_size(pass.outputs, room, kPanelWidth<A>)};

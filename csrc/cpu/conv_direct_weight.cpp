@@ -6,7 +6,7 @@
 namespace torchragged::conv {
 namespace {
 
-constexpr int64_t kBlockBytes = 192 << 10;
+constexpr int64_t kBlockBytes = int64_t{192} * 1024;
 constexpr int64_t kChunkPixels = 192;
 
 template <class A>
@@ -73,8 +73,7 @@ class Worker {
       if (plan_.depthwise) {
         add_depthwise(block, offset, count, sums);
       } else {
-        pack_grads(block, offset, count);
-        add_products(block, begin, count, sums);
+        add_products(block, pack_grads(block, offset, count), begin, count, sums);
       }
     }
     plan_.sums->end(job, sums);
@@ -114,8 +113,13 @@ class Worker {
     }
   }
 
-  void pack_grads(const Block& block, int64_t offset, int64_t count) {
-    for (int64_t row = 0; row < count; ++row, offset += pass_.out_channels()) {
+  const A* pack_grads(const Block& block, int64_t offset, int64_t count) {
+    const int64_t channels = pass_.out_channels();
+    const bool one_panel = block.outputs == channels && channels % kLanes<A> == 0 &&
+                           channels <= int64_t{kMaxPanelVectors} * kLanes<A>;
+    if (one_panel)
+      return view_elements(pass_.dtype, plan_.p.output_grad, offset, count * channels, panels_);
+    for (int64_t row = 0; row < count; ++row, offset += channels) {
       const A* grads = view_grads(plan_.p, offset, block.groups * block.outputs, row_);
       for_each_block_panel(block, [&](int64_t, int64_t column, int64_t width) {
         A* target = panels_ + column * count + row * width;
@@ -124,9 +128,10 @@ class Worker {
         }
       });
     }
+    return panels_;
   }
 
-  void add_products(const Block& block, int64_t begin, int64_t count, A* sums) {
+  void add_products(const Block& block, const A* panels, int64_t begin, int64_t count, A* sums) {
     const Phase& phase = pass_.phases[0];
     ColumnProduct<A> product{};
     product.count = count;
@@ -135,7 +140,7 @@ class Worker {
     Prefetch next_chunk;
     if (plan_.streams) {
       const int64_t tiles = block.groups *
-                            ceil_div<int64_t>(block.inputs, tile_height(kPanelVectors)) *
+                            std::max<int64_t>(block.inputs / tile_height(kPanelVectors), 1) *
                             ceil_div(block.outputs, kPanelWidth<A>);
       const auto stream = [&](const void* buffer, int64_t channels) {
         return Stream(static_cast<const A*>(buffer) + (begin + count) * channels,
@@ -147,7 +152,7 @@ class Worker {
     }
     for_each_block_panel(block, [&](int64_t group, int64_t column, int64_t width) {
       product.row_offset = group * block.inputs;
-      product.panel = panels_ + column * count;
+      product.panel = panels + column * count;
       product.width = width;
       for (int64_t segment = 0; segment < gather_.segments(phase); ++segment) {
         product.rows = gather_.table() + segment * gather_.pitch();

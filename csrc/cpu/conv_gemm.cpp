@@ -40,9 +40,14 @@ void multiply_rows(const RowProduct<A>& p) {
         tile.add_outer_product([&](int row) { return rows[row][k]; }, panel);
       }
     }
+    // So shallow a product waits for its stores, so fetch the lines of the next panel's.
+    for (int row = 0; p.segments * p.depth <= 16 && row < kRows; ++row) {
+      prefetch(p.outputs[first + row] + p.output_offset, kWidth * sizeof(A));
+    }
     constexpr int kLast = kWidth - kLanes<A>;
     TR_UNROLL for (int row = 0; row < kRows; ++row) {
       A* output = p.outputs[first + row] + p.output_offset;
+
       TR_UNROLL for (int v = 0; v < kVectors - 1; ++v)
           store(output + v * kLanes<A>, tile.sums[row][v]);
       if (p.used == kWidth) [[likely]] {

@@ -72,7 +72,8 @@ constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value,
 template <class A>
 constexpr int64_t spaced(int64_t count) {
   constexpr int64_t kLine = 64 / sizeof(A);
-  return count <= 4 * kLine ? round_up(count, kLanes<A>) : (ceil_div(count, kLine) | 1) * kLine;
+  return count <= 4 * kLine ? round_up(count, kLanes<A>)
+                            : (ceil_div(count, kLine) / 2 * 2 + 1) * kLine;
 }
 
 // The 16-bit types are widened as they are read, so only float and double have kernels.

@@ -14,8 +14,8 @@ namespace torchragged::conv {
 namespace winograd {
 namespace {
 
-constexpr int64_t kSharedWeightBytes = 4 << 20;
-constexpr int64_t kLongBatchBytes = 6 << 20;
+constexpr int64_t kSharedWeightBytes = 4'000'000;
+constexpr int64_t kLongBatchBytes = 6'000'000;
 constexpr int64_t kShortBatchTiles = kRowUnit;
 constexpr int64_t kBlockOutputs = 64;
 

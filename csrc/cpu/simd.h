@@ -53,7 +53,14 @@ TR_HD Vector<A, kCount> load(const A* source) {
 
 template <class A, class V>
 TR_HD void store(A* target, V value) {
-  *reinterpret_cast<typename VectorTypes<A, sizeof(V) / sizeof(A)>::Unaligned*>(target) = value;
+  constexpr int kBytes = sizeof(V);
+  *reinterpret_cast<typename VectorTypes<A, kBytes / sizeof(A)>::Unaligned*>(target) = value;
+}
+
+// Fetches the line `bytes` past an address, which may lie beyond its buffer.
+TR_HD void prefetch(const void* address, int64_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the buffer.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes));
 }
 
 // Lane i of the result is lane kFrom(i) of `low` followed by `high`.
@@ -68,10 +75,14 @@ TR_HD V shuffle(V low, V high) {
 // Swaps the off-diagonal quarters of a square, then those of each quarter, and so on.
 template <class A, int kSide = kLanes<A> / 2>
 TR_HD void transpose(Vector<A> (&rows)[kLanes<A>]) {
-  constexpr auto kUpper = [](int lane) { return lane & kSide ? lane - kSide + kLanes<A> : lane; };
-  constexpr auto kLower = [](int lane) { return lane & kSide ? lane + kLanes<A> : lane + kSide; };
+  constexpr auto kUpper = [](int lane) {
+    return lane / kSide % 2 ? lane - kSide + kLanes<A> : lane;
+  };
+  constexpr auto kLower = [](int lane) {
+    return lane / kSide % 2 ? lane + kLanes<A> : lane + kSide;
+  };
   TR_UNROLL for (int row = 0; row < kLanes<A>; ++row) {
-    if (row & kSide) continue;
+    if (row / kSide % 2) continue;
     const Vector<A> upper = rows[row], lower = rows[row + kSide];
     rows[row] = shuffle<kUpper>(upper, lower);
     rows[row + kSide] = shuffle<kLower>(upper, lower);
@@ -81,11 +92,11 @@ TR_HD void transpose(Vector<A> (&rows)[kLanes<A>]) {
 
 // Stores the first `count` lanes.
 template <class A>
-TR_HD void store_first(A* target, Vector<A> value, int64_t count) {
+TR_HD void store_first(A* target, Vector<A> value, size_t count) {
   A lanes[kLanes<A>];
   store(lanes, value);
-  int64_t done = 0;
-  TR_UNROLL for (int piece = kLanes<A>; piece > 0; piece /= 2) {
+  size_t done = 0;
+  TR_UNROLL for (size_t piece = kLanes<A>; piece > 0; piece /= 2) {
     if (count & piece) std::memcpy(target + done, lanes + done, piece * sizeof(A));
     done += count & piece;
   }
