@@ -29,18 +29,6 @@ void* current_cuda_stream(int device) {
   return stream;
 }
 
-// Faulting in a large result 4 KiB at a time can take longer than computing it.
-void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
-#ifdef MADV_HUGEPAGE
-  constexpr size_t kHugePage = 2 << 20;
-  void* start = tensor.data_ptr();
-  size_t bytes = tensor.numel() * tensor.element_size();
-  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, start, bytes)) {
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-#endif
-}
-
 template <class Shape>
 std::string describe(const Shape& shape) {
   std::string text;
@@ -54,6 +42,17 @@ std::string describe_device(const Tensor& tensor) {
 }
 
 }  // namespace
+
+void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePage = 2 << 20;
+  void* start = tensor.data_ptr();
+  size_t bytes = tensor.numel() * tensor.element_size();
+  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, start, bytes)) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+}
 
 Call::Call(const char* op, const Tensor& lead) : op_(op), lead_(lead) {
   check(lead.defined() && lead.dim() == 2, "expected packed values of shape [pixels, channels]");

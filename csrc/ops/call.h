@@ -12,6 +12,9 @@
 
 namespace torchragged {
 
+// Faulting in a large result 4 KiB at a time can take longer than computing it.
+void prefer_huge_pages(const Tensor& tensor);
+
 class Call final : public Context {
  public:
   // `lead` is the op's main [pixels, channels] operand. It sets the device and the element type.

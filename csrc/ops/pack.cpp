@@ -34,6 +34,7 @@ void pack_into(const Tensor& packed, const std::vector<Tensor>& images, const Te
     loose.push_back(
         {image.const_data_ptr(), channels > 1 ? strides[c] : 1, strides[y], strides[y + 1]});
   }
+  prefer_huge_pages(packed);
   call.run(PackImages{geometry, channels, static_cast<int32_t>(packed.element_size()), loose.data(),
                       packed.mutable_data_ptr()});
 }
