@@ -83,6 +83,8 @@ struct PoolMap {
         fixed_weights{given.divisor ? 1 / static_cast<A>(given.divisor) : 0,
                       static_cast<A>(given.divisor != 0)} {}
 
+  bool depends_on_image() const { return pooling.windows != nullptr; }
+
   TR_HD PoolAxis<A> axis(int32_t image, int dimension, int32_t in, int32_t out) const {
     Window window = pooling.window;
     if (pooling.windows) window = pooling.windows[image];

@@ -67,9 +67,13 @@ struct MaxReducer : Summing<A> {
   }
 
   TR_HD void add(Pair<A>& run, const Element<A>& element, Step<A> step) const {
-    const bool better = beats(element.x, run.first);
-    run.first = better ? element.x : run.first;
-    run.second = better ? step.row : run.second;
+    // With `?:` GCC makes branches of this, and does not vectorise it.
+    using Word = std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>;
+    const Word better = -Word{beats(element.x, run.first)};
+    const auto choose = [better](A fresh, A old) {
+      return bit_cast<A>((bit_cast<Word>(fresh) & better) | (bit_cast<Word>(old) & ~better));
+    };
+    run = {choose(element.x, run.first), choose(step.row, run.second)};
   }
 
   TR_HD static Total total(Pair<A> run, int32_t /*count*/, int32_t chunk_start) {

@@ -42,6 +42,8 @@ struct NearestMap {
   bool exact;
   float steps[2];  // Input pixels per output pixel, or 0 to take the ratio of the sizes.
 
+  bool depends_on_image() const { return false; }
+
   TR_HD NearestAxis axis(int32_t /*image*/, int dimension, int32_t in, int32_t out) const {
     // Plain "nearest" ignores the scale that it is given where a side stays or doubles.
     const bool by_size = steps[dimension] == 0 || (!exact && (out == in || out == 2 * in));
@@ -108,6 +110,8 @@ struct InterpolationMap {
   bool align_corners;
   A steps[2];  // As in NearestMap.
 
+  bool depends_on_image() const { return false; }
+
   TR_HD InterpolationAxis<A, kTaps> axis(int32_t /*image*/, int dimension, int32_t in,
                                          int32_t out) const {
     if (align_corners) return {in, out, out > 1 ? A(in - 1) / A(out - 1) : 0, 0};
@@ -169,6 +173,8 @@ struct FrameMap {
   const Origin* origins;  // One per image, on the kernel's device; or null.
   int32_t steps[2];
   Border border;
+
+  bool depends_on_image() const { return origins != nullptr; }
 
   TR_HD FrameAxis axis(int32_t image, int dimension, int32_t in, int32_t out) const {
     return {in, out, origins ? origins[image].at[dimension] : origin.at[dimension],

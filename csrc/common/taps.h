@@ -1,7 +1,8 @@
 // Ops in which each output pixel reads a grid of input pixels: some rows times some columns.
 //
 // An op is a `Map`, whose `axis(image, dimension, in, out)` gives the index logic for the rows
-// (dimension 0) or the columns of one image. An axis has
+// (dimension 0) or the columns of one image. Unless it `depends_on_image()`, equal lengths give
+// equal axes. An axis has
 //   sources(o, part, visit)  calls visit(i, weight) for the inputs i that output o reads;
 //   targets(i, part, visit)  calls visit(o, weight) for the outputs o that read input i;
 //   source(o)                if it only copies: the one input, or -1 for the fill.
@@ -63,6 +64,8 @@ struct Transposed {
 
   static constexpr bool kManySources = true;
   Map map;
+
+  bool depends_on_image() const { return map.depends_on_image(); }
 
   TR_HD auto axis(int32_t image, int dimension, int32_t in, int32_t out) const {
     return Axis<decltype(map.axis(0, 0, 0, 0))>{map.axis(image, dimension, out, in)};

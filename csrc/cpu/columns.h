@@ -58,6 +58,11 @@ class Lines {
   // Points `x` and `other` at up to kLinesAtOnce lines.
   void read(int32_t row, int32_t rows) {
     const int64_t start = element(row), count = int64_t{rows} * columns_.channels;
+    const int64_t size = is_narrow(columns_.dtype) ? 2 : sizeof(A);
+    if (const int64_t bytes = count * size; bytes <= kPrefetchBytes) {
+      prefetch(columns_.x, start * size + kPrefetchBytes, bytes);
+      if (other_ == Other::kLikeX) prefetch(columns_.other, start * size + kPrefetchBytes, bytes);
+    }
     x = read_wide(columns_.x, columns_.dtype, start, count, line(kX));
     if (other_ == Other::kLikeX) {
       other = read_wide(columns_.other, columns_.dtype, start, count, line(kOther));

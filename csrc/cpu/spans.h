@@ -27,6 +27,14 @@ void for_each_span(const Geometry& geometry, int64_t begin, int64_t end, const B
   }
 }
 
+// The processor's own prefetcher falls behind a loop that reads several places at once.
+constexpr int64_t kPrefetchBytes = 3072;
+
+TR_HD void prefetch(const void* base, int64_t start, int64_t bytes) {
+  for (int64_t byte = 0; byte < bytes; byte += 64)
+    __builtin_prefetch(static_cast<const char*>(base) + start + byte);
+}
+
 inline bool is_narrow(Dtype dtype) { return dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16; }
 
 // Both take 16-bit types only.

@@ -1,50 +1,14 @@
-// What the loops behind taps.h share: the walk over the output's rows, and vectors of channels.
+// What the loops behind taps.h share: the walk over the output's rows.
 #pragma once
 
-#include "cpu/simd.h"
 #include "cpu/spans.h"
 #include "cpu/taps.h"
 
 namespace torchragged {
 
-template <class A, int kCount>
-struct LanesOf {
-  typedef A Type __attribute__((vector_size(kCount * sizeof(A))));
-};
-
-template <class A, int kCount>
-using Lanes = typename LanesOf<A, kCount>::Type;
-
-template <int kCount, class T>
-TR_HD auto load_lanes(const T* from) {
-  if constexpr (std::is_arithmetic_v<T>) {
-    Lanes<T, kCount> lanes;
-    memcpy(&lanes, from, sizeof(lanes));
-    return lanes;
-  } else {
-    float values[kCount];
-#pragma GCC unroll 1
-    for (int lane = 0; lane < kCount; ++lane) values[lane] = static_cast<float>(from[lane]);
-    return load_lanes<kCount>(values);
-  }
-}
-
-template <class T, class V>
-TR_HD void store_lanes(T* to, V lanes) {
-  if constexpr (std::is_arithmetic_v<T>) {
-    memcpy(to, &lanes, sizeof(lanes));
-  } else {
-    constexpr int kCount = sizeof(V) / sizeof(float);
-    float values[kCount];
-    store_lanes(values, lanes);
-#pragma GCC unroll 1
-    for (int lane = 0; lane < kCount; ++lane) to[lane] = T(values[lane]);
-  }
-}
-
 // The pixels [first, last) of row y of an output image.
 struct Strip {
-  Image source, target;
+  const Image &source, &target;
   int32_t y, first, last;
 
   int64_t input_row(int32_t source_y) const {
@@ -53,24 +17,54 @@ struct Strip {
   int64_t output_row() const { return target.offset + int64_t{y} * target.width; }
 };
 
-// Makes a Worker(arguments...) per thread. For each image it lists the worker's `rows` and
-// `columns`, calls `start()`, and then `run(strip)` for the strips in order.
+// The lists of the last few lengths, which many small images share.
+template <class List>
+class ListCache {
+ public:
+  template <class Fill>
+  const List& get(int32_t in, int32_t out, bool reusable, const Fill& fill) {
+    Entry& entry = entries_[reusable ? (in + 2 * out) % kEntries : 0];
+    if (!reusable || entry.in != in || entry.out != out) fill(entry.list);
+    entry.in = in;
+    entry.out = out;
+    return entry.list;
+  }
+
+ private:
+  static constexpr int kEntries = 31;
+
+  struct Entry {
+    int32_t in = 0, out = 0;
+    List list;
+  } entries_[kEntries];
+};
+
+// Makes a Worker(mapping, arguments...) per thread, and calls run(strip, rows, columns) for its
+// strips in order. Worker::Plan extends the list of columns with what `plan(columns)` adds.
 template <class Worker, class List, class... Arguments>
 void for_each_strip(Context& context, const Mapping& mapping, const Lister<List>& lister,
                     const Arguments&... arguments) {
+  using Plan = typename Worker::Plan;
   const int64_t pixels = mapping.target.pixels;
   const int64_t work = ceil_div(pixels + mapping.source.pixels, 2 * pixels) * mapping.channels;
   context.parallel_for(pixels, row_grain(work), [&](int64_t begin, int64_t end) {
     Worker worker(mapping, arguments...);
+    ListCache<List> row_lists;
+    ListCache<Plan> plans;
     for_each_span(mapping.target, begin, end, [&](int32_t image, int32_t first, int32_t last) {
       const Image &source = mapping.source.images[image], &target = mapping.target.images[image];
-      lister(image, 0, source.height, target.height, worker.rows);
-      lister(image, 1, source.width, target.width, worker.columns);
-      worker.start();
+      const bool reusable = !lister.depends_on_image && target.height + target.width < 256;
+      const List& rows = row_lists.get(source.height, target.height, reusable, [&](List& list) {
+        lister.fill(image, 0, source.height, target.height, list);
+      });
+      const Plan& columns = plans.get(source.width, target.width, reusable, [&](Plan& plan) {
+        lister.fill(image, 1, source.width, target.width, plan);
+        worker.plan(plan);
+      });
       for (int32_t y = first / target.width, row = y * target.width; row < last;
            ++y, row += target.width) {
-        worker.run(
-            {source, target, y, std::max(first - row, 0), std::min(last - row, target.width)});
+        const int32_t left = std::max(first - row, 0), right = std::min(last - row, target.width);
+        worker.run({source, target, y, left, right}, rows, columns);
       }
     });
   });

@@ -26,21 +26,26 @@ struct AxisTaps {
   const Tap<A>* end(int32_t o) const { return taps.data() + starts[o + 1]; }
 };
 
-// Fills in the list for one dimension of an image.
 template <class List>
-using Lister = std::function<void(int32_t image, int dimension, int32_t in, int32_t out, List&)>;
+struct Lister {
+  std::function<void(int32_t image, int dimension, int32_t in, int32_t out, List&)> fill;
+  bool depends_on_image;
+};
 
 template <class A, class Map>
 Lister<AxisTaps<A>> tap_lister(const Map& map) {
-  return [&map](int32_t image, int dimension, int32_t in, int32_t out, AxisTaps<A>& list) {
+  const auto fill = [&map](int32_t image, int dimension, int32_t in, int32_t out,
+                           AxisTaps<A>& list) {
     const auto axis = map.axis(image, dimension, in, out);
     list.taps.clear();
+    list.taps.reserve(int64_t{4} * out);
     list.starts.resize(out + 1);
     for (int32_t o = 0; o < out; ++o) {
       axis.sources(o, Part{}, [&](int32_t i, A weight) { list.taps.push_back({i, weight}); });
       list.starts[o + 1] = static_cast<int64_t>(list.taps.size());
     }
   };
+  return {fill, map.depends_on_image()};
 }
 
 template <class A>
@@ -66,7 +71,7 @@ void copy_taps(Context& context, const Mapping& mapping, const AnyElement& fill,
     sources.resize(out);
     for (int32_t o = 0; o < out; ++o) sources[o] = axis.source(o);
   };
-  copy_listed(context, mapping, fill, lister);
+  copy_listed(context, mapping, fill, {lister, map.depends_on_image()});
 }
 
 template <class Map>

@@ -40,30 +40,35 @@ class CopyWorker {
     }
   }
 
-  void start() {
+  struct Plan : std::vector<int32_t> {
+    std::vector<int32_t> run_ends;  // Where the run of neighbours, or of fill, that holds x ends.
+  };
+
+  static void plan(Plan& columns) {
     const auto width = static_cast<int32_t>(columns.size());
-    run_ends_.resize(width);
+    columns.run_ends.resize(width);
     for (int32_t x = width - 1; x >= 0; --x) {
       const bool continues = x + 1 < width && columns[x + 1] == columns[x] + (columns[x] >= 0);
-      run_ends_[x] = continues ? run_ends_[x + 1] : x + 1;
+      columns.run_ends[x] = continues ? columns.run_ends[x + 1] : x + 1;
     }
-    whole_row_ = -1;
   }
 
-  void run(const Strip& strip) {
+  void run(const Strip& strip, const std::vector<int32_t>& rows, const Plan& columns) {
     const int64_t pixel_bytes = pixel_bytes_, row_bytes = strip.target.width * pixel_bytes;
     char* to = static_cast<char*>(mapping_.output) + strip.output_row() * pixel_bytes;
     const int32_t source_y = rows[strip.y], first = strip.first, last = strip.last;
     const int64_t bytes = (last - first) * pixel_bytes;
     if (source_y < 0) return fill(to + first * pixel_bytes, bytes);
     // Small pixels are quicker to take from the row above, if that is the same.
-    if (source_y == whole_row_ && rows[strip.y - 1] == source_y && pixel_bytes < 64) {
+    if (strip.y > 0 && to == end_of_whole_row_ && rows[strip.y - 1] == source_y &&
+        pixel_bytes < 64) {
+      end_of_whole_row_ = to + bytes;
       return copy_bytes(to, to - row_bytes, bytes);
     }
-    if (bytes == row_bytes) whole_row_ = source_y;
+    if (bytes == row_bytes) end_of_whole_row_ = to + bytes;
     const char* from =
         static_cast<const char*>(mapping_.input) + strip.input_row(source_y) * pixel_bytes;
-    const int32_t *sources = columns.data(), *run_ends = run_ends_.data();
+    const int32_t *sources = columns.data(), *run_ends = columns.run_ends.data();
     for (int32_t x = first; x < last;) {
       const int32_t end = std::min(run_ends[x], last);
       if (sources[x] < 0) {
@@ -74,8 +79,6 @@ class CopyWorker {
       x = end;
     }
   }
-
-  std::vector<int32_t> rows, columns;
 
  private:
   static constexpr int kFillBytes = 256;
@@ -89,8 +92,7 @@ class CopyWorker {
   const Mapping& mapping_;
   int64_t pixel_bytes_;
   char fill_[kFillBytes];
-  std::vector<int32_t> run_ends_;
-  int32_t whole_row_ = -1;  // The input row that the last whole strip showed.
+  const char* end_of_whole_row_ = nullptr;  // The last one that this thread copied.
 };
 
 }  // namespace

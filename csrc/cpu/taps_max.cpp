@@ -1,6 +1,7 @@
 // Max pooling and its gradient: a few vectors of channels visit all the taps of one pixel.
 #include <cmath>
 
+#include "cpu/lanes.h"
 #include "cpu/strips.h"
 
 namespace torchragged {
@@ -39,10 +40,12 @@ struct Maximum {
   using Element = T;
   int32_t* indices;
 
-  template <int kLanes, int kVectors>
-  TR_HD void run(const T* input, T* output, const Grid& grid, const Place& place) const {
-    using Vector = Lanes<Accumulator<T>, kLanes>;
+  template <int kCount, int kVectors>
+  TR_HD void run(const T* input, Accumulator<T>* results, const Grid& grid,
+                 const Place& place) const {
+    using Vector = Lanes<Accumulator<T>, kCount>;
     using Rows = decltype(Vector{} > Vector{});
+    const int64_t ahead = std::max<int64_t>(2 * grid.channels * sizeof(T), kPrefetchBytes / 2);
     Vector best[kVectors];
     Rows rows[kVectors];
     for (int index = 0; index < kVectors; ++index) {
@@ -50,18 +53,20 @@ struct Maximum {
       rows[index] = Rows{} + grid.first_row();
     }
     grid.for_each([&](int32_t row, int64_t element) {
+      if (kVectors == 4)
+        prefetch(input + place.input + element, ahead, sizeof(T) * kCount * kVectors);
       for (int index = 0; index < kVectors; ++index) {
-        const Vector value = load_lanes<kLanes>(input + place.input + element + index * kLanes);
+        const Vector value = load_lanes<kCount>(input + place.input + element + index * kCount);
         const Rows replaces = replaces_maximum(value, best[index]);
         best[index] = replaces ? value : best[index];
         if (kIndices) rows[index] = replaces ? Rows{} + row : rows[index];
       }
     });
     for (int index = 0; index < kVectors; ++index) {
-      const int64_t to = place.output + index * kLanes;
-      store_lanes(output + to, best[index]);
+      store_lanes(results + index * kCount, best[index]);
       if constexpr (kIndices) {
-        store_lanes(indices + to, __builtin_convertvector(rows[index], Lanes<int32_t, kLanes>));
+        store_lanes(indices + place.output + index * kCount,
+                    __builtin_convertvector(rows[index], Lanes<int32_t, kCount>));
       }
     }
   }
@@ -72,23 +77,24 @@ struct Route {
   using Element = T;
   const int32_t* indices;
 
-  template <int kLanes, int kVectors>
-  TR_HD void run(const T* input, T* output, const Grid& grid, const Place& place) const {
-    using Vector = Lanes<Accumulator<T>, kLanes>;
+  template <int kCount, int kVectors>
+  TR_HD void run(const T* input, Accumulator<T>* results, const Grid& grid,
+                 const Place& place) const {
+    using Vector = Lanes<Accumulator<T>, kCount>;
     using Mask = decltype(Vector{} > Vector{});
     Vector sums[kVectors] = {};
     grid.for_each([&](int32_t row, int64_t element) {
       for (int index = 0; index < kVectors; ++index) {
-        const int64_t from = place.input + element + index * kLanes;
+        const int64_t from = place.input + element + index * kCount;
         const auto chosen =
-            load_lanes<kLanes>(indices + (kTransposed ? from : place.output + index * kLanes));
+            load_lanes<kCount>(indices + (kTransposed ? from : place.output + index * kCount));
         const Mask joined =
             __builtin_convertvector(chosen == (kTransposed ? place.output_row : row), Mask);
-        sums[index] += bit_cast<Vector>(joined & bit_cast<Mask>(load_lanes<kLanes>(input + from)));
+        sums[index] += bit_cast<Vector>(joined & bit_cast<Mask>(load_lanes<kCount>(input + from)));
       }
     });
     for (int index = 0; index < kVectors; ++index) {
-      store_lanes(output + place.output + index * kLanes, sums[index]);
+      store_lanes(results + index * kCount, sums[index]);
     }
   }
 };
@@ -96,54 +102,120 @@ struct Route {
 template <class Op>
 class GridWorker {
   using T = typename Op::Element;
-  static constexpr int kLanes = kVectorBytes / sizeof(Accumulator<T>);
-  static constexpr int kVectors = std::is_same_v<T, float> ? 4 : 1;
+  using A = Accumulator<T>;
+  static constexpr int kWidth = kLanes<A>;
 
  public:
-  GridWorker(const Mapping& mapping, const Op& op) : mapping_(mapping), op_(op) {}
+  using Plan = AxisTaps<float>;  // Each output's taps rise.
 
-  void start() {}
+  GridWorker(const Mapping& mapping, Dtype dtype, const Op& op)
+      : mapping_(mapping),
+        dtype_(dtype),
+        op_(op),
+        spill_(ceil_div(-mapping.channels & (kWidth - 1), mapping.channels)) {}
 
-  void run(const Strip& strip) {
-    const Op op = op_;
-    const T* input = static_cast<const T*>(mapping_.input);
-    T* output = static_cast<T*>(mapping_.output);
-    const int64_t channels = mapping_.channels, image = strip.source.offset * channels;
-    Grid grid{rows.begin(strip.y), rows.end(strip.y), nullptr, nullptr,
-              strip.source.width,  channels};
-    // A last, partial vector spills into the following pixels. That does no harm while it reads
-    // within the input and writes where this strip will write again.
-    const int64_t spill = ceil_div<int64_t>(-channels & (kLanes - 1), channels);
-    const int64_t lowest_row = grid.y_begin == grid.y_end ? 0 : grid.y_end[-1].index;
-    const int64_t room = mapping_.source.pixels - strip.input_row(lowest_row) - spill;
-    for (int32_t x = strip.first; x < strip.last; ++x) {
-      grid.x_begin = columns.begin(x);
-      grid.x_end = columns.end(x);
-      const bool may_spill =
-          x + spill < strip.last && (grid.x_begin == grid.x_end || grid.x_end[-1].index < room);
-      const int64_t pixel = (strip.output_row() + x) * channels;
-      const auto place = [&](int64_t channel) {
-        return Place{image + channel, pixel + channel, strip.y * strip.target.width + x};
-      };
-      int64_t channel = 0;
-      if constexpr (kVectors > 1) {
-        for (; channel + kVectors * kLanes <= channels; channel += kVectors * kLanes) {
-          op.template run<kLanes, kVectors>(input, output, grid, place(channel));
-        }
-      }
-      for (; channel + (may_spill ? 1 : kLanes) <= channels; channel += kLanes) {
-        op.template run<kLanes, 1>(input, output, grid, place(channel));
-      }
-      for (; channel < channels; ++channel)
-        op.template run<1, 1>(input, output, grid, place(channel));
+  static void plan(Plan& /*columns*/) {}
+
+  void run(const Strip& strip, const Plan& rows, const Plan& columns) {
+    const int64_t start = (strip.output_row() + strip.first) * mapping_.channels;
+    const int64_t count = int64_t{strip.last - strip.first} * mapping_.channels;
+    if constexpr (std::is_same_v<T, A>) {
+      compute(strip, rows, columns, static_cast<A*>(mapping_.output) + start);
+    } else {
+      wide_.resize(std::max<size_t>(wide_.size(), count));
+      compute(strip, rows, columns, wide_.data());
+      narrow(wide_.data(), mapping_.output, dtype_, start, count);
     }
   }
 
-  AxisTaps<float> rows, columns;  // Each output's taps rise.
+ private:
+  void compute(const Strip& strip, const Plan& rows, const Plan& columns, A* results) const {
+    // A last, partial vector spills into the following pixels. That does no harm while it reads
+    // within the input and writes where this strip will write again.
+    const bool has_taps = rows.begin(strip.y) != rows.end(strip.y);
+    const int64_t row_end = strip.input_row(has_taps ? rows.end(strip.y)[-1].index + 1 : 0);
+    const bool may_read = row_end + spill_ <= mapping_.source.pixels;
+    const int32_t end = may_read ? std::max(strip.last - spill_, strip.first) : strip.first;
+    constexpr bool kTuned = std::is_same_v<A, float>;
+    if (kTuned && mapping_.channels % (4 * kWidth) == 0) {
+      sweep<kWidth, kTuned ? 4 : 1>(strip, rows, columns, strip.first, end, results);
+    } else if (kTuned && mapping_.channels > kWidth && (-mapping_.channels & kWidth) == 0) {
+      sweep<kWidth, kTuned ? 2 : 1>(strip, rows, columns, strip.first, end, results);
+    } else {
+      sweep<kWidth, 1>(strip, rows, columns, strip.first, end, results);
+    }
+    if (end < strip.last) sweep<1, 1>(strip, rows, columns, end, strip.last, results);
+  }
+
+  template <int kCount, int kVectors>
+  __attribute__((noinline)) void sweep(const Strip& strip, const Plan& rows, const Plan& columns,
+                                       int32_t first, int32_t last, A* results) const {
+    const Op op = op_;
+    const T* input = static_cast<const T*>(mapping_.input);
+    const int64_t channels = mapping_.channels, image = strip.source.offset * channels;
+    const int64_t* starts = columns.starts.data();
+    const Tap<float>* taps = columns.taps.data();
+    const int32_t row = strip.y * strip.target.width;
+    Grid grid{rows.begin(strip.y), rows.end(strip.y), nullptr, nullptr,
+              strip.source.width,  channels};
+    int64_t pixel = (strip.output_row() + first) * channels;
+    results += (first - strip.first) * channels;
+    for (int32_t x = first; x < last; ++x, pixel += channels, results += channels) {
+      grid.x_begin = taps + starts[x];
+      grid.x_end = taps + starts[x + 1];
+      for (int64_t channel = 0; channel < channels; channel += int64_t{kCount} * kVectors) {
+        op.template run<kCount, kVectors>(input, results + channel, grid,
+                                          {image + channel, pixel + channel, row + x});
+      }
+    }
+  }
+
+  const Mapping& mapping_;
+  Dtype dtype_;
+  Op op_;
+  int32_t spill_;  // In pixels.
+  std::vector<A> wide_;
+};
+
+// With a few channels, the gradient is quicker to scatter into a strip than to gather.
+class ScatterWorker {
+ public:
+  using Plan = AxisTaps<float>;
+  static constexpr int32_t kMostChannels = 4;
+
+  ScatterWorker(const Mapping& mapping, const int32_t* indices)
+      : mapping_(mapping), indices_(indices) {}
+
+  static void plan(Plan& /*columns*/) {}
+
+  void run(const Strip& strip, const Plan& rows, const Plan& /*columns*/) {
+    const int64_t channels = mapping_.channels, count = strip.source.width * channels;
+    const uint32_t first = strip.y * strip.target.width + strip.first,
+                   length = strip.last - strip.first;
+    // Gradients for other strips land in spare pixels, several so that the additions can overlap.
+    constexpr uint32_t kSpare = 8;
+    sums_.assign((length + kSpare) * channels, 0);
+    float* sums = sums_.data();
+    for (const Tap<float>* y = rows.begin(strip.y); y != rows.end(strip.y); ++y) {
+      const int64_t start = strip.input_row(y->index) * channels;
+      const float* grads = static_cast<const float*>(mapping_.input) + start;
+      const int32_t* chosen = indices_ + start;
+      for (int64_t channel = 0; channel < channels; ++channel) {
+        for (int64_t index = channel, x = 0; index < count; index += channels, ++x) {
+          sums[std::min<uint32_t>(chosen[index] - first, length + x % kSpare) * channels +
+               channel] += grads[index];
+        }
+      }
+    }
+    std::copy_n(
+        sums, length * channels,
+        static_cast<float*>(mapping_.output) + (strip.output_row() + strip.first) * channels);
+  }
 
  private:
   const Mapping& mapping_;
-  Op op_;
+  const int32_t* indices_;
+  std::vector<float> sums_;
 };
 
 template <template <class, bool> class Op, class Indices>
@@ -151,9 +223,11 @@ void run_grid(Context& context, const Mapping& mapping, Dtype dtype,
               const Lister<AxisTaps<float>>& lister, Indices* indices, bool variant) {
   dispatch(dtype, [&]<class T>(T) {
     if (variant) {
-      for_each_strip<GridWorker<Op<T, true>>>(context, mapping, lister, Op<T, true>{indices});
+      for_each_strip<GridWorker<Op<T, true>>>(context, mapping, lister, dtype,
+                                              Op<T, true>{indices});
     } else {
-      for_each_strip<GridWorker<Op<T, false>>>(context, mapping, lister, Op<T, false>{indices});
+      for_each_strip<GridWorker<Op<T, false>>>(context, mapping, lister, dtype,
+                                               Op<T, false>{indices});
     }
   });
 }
@@ -167,6 +241,9 @@ void max_listed(Context& context, const Mapping& mapping, Dtype dtype,
 
 void route_listed(Context& context, const Mapping& mapping, Dtype dtype,
                   const Lister<AxisTaps<float>>& lister, const int32_t* indices, bool transposed) {
+  if (transposed && dtype == Dtype::kFloat32 && mapping.channels <= ScatterWorker::kMostChannels) {
+    return for_each_strip<ScatterWorker>(context, mapping, lister, indices);
+  }
   run_grid<Route>(context, mapping, dtype, lister, indices, transposed);
 }
 

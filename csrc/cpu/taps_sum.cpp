@@ -1,30 +1,52 @@
-// Weighted sums in two steps: the input's rows are blended into a line that stays in the first
+// Weighted sums in two steps: the input's rows are blended into a line that stays in the
 // cache, and then that line's columns are blended into the output.
+#include "cpu/simd.h"
 #include "cpu/strips.h"
 
 namespace torchragged {
 namespace {
 
-constexpr int64_t kTileElements = 2048;
+// The line of a 16-bit type is shorter, since it has widened inputs beside it.
+constexpr int64_t kTileElements = 16384, kNarrowTileElements = 1024;
 
 template <class A>
 class SumWorker {
-  static constexpr int kLanes = kVectorBytes / sizeof(A);
-  using Vector = Lanes<A, kLanes>;
+  static constexpr int kWidth = kLanes<A>, kRowsAtOnce = 4;
+
+  struct Tile {
+    int32_t first, last;  // Output columns.
+    int32_t low, high;    // The input columns that they read.
+  };
+
+  struct Step {
+    int64_t offset;  // In the line.
+    A weight;
+  };
 
  public:
-  SumWorker(const Mapping& mapping, Dtype dtype)
-      : mapping_(mapping), dtype_(dtype), channels_(mapping.channels) {}
+  struct Plan : AxisTaps<A> {
+    std::vector<Tile> tiles;
+    std::vector<Step> steps;
+    // 2 or 4 if each column has been padded to as many steps, which read zeros; else 0.
+    int fixed_steps = 0;
+  };
 
-  // Cuts the columns into tiles.
-  void start() {
-    tiles_.clear();
+  SumWorker(const Mapping& mapping, Dtype dtype)
+      : mapping_(mapping),
+        dtype_(dtype),
+        channels_(mapping.channels),
+        zeros_(whole_vectors(channels_)) {}
+
+  void plan(Plan& columns) {
     const auto width = static_cast<int32_t>(columns.starts.size()) - 1;
-    const int64_t limit = std::max<int64_t>(kTileElements / channels_, 8);
-    int64_t widest = 0;
+    const int64_t elements = is_narrow(dtype_) ? kNarrowTileElements : kTileElements;
+    const int64_t limit = std::max<int64_t>(elements / channels_, 8);
+    int64_t most_taps = 0;
+    columns.tiles.clear();
     for (int32_t x = 0; x < width;) {
       Tile tile{x, x, INT32_MAX, 0};
       for (; x < width && x - tile.first < limit && tile.high - tile.low < limit; ++x) {
+        most_taps = std::max<int64_t>(most_taps, columns.end(x) - columns.begin(x));
         for (const Tap<A>* tap = columns.begin(x); tap != columns.end(x); ++tap) {
           tile.low = std::min(tile.low, tap->index);
           tile.high = std::max(tile.high, tap->index + 1);
@@ -32,46 +54,58 @@ class SumWorker {
       }
       tile.last = x;
       tile.low = std::min(tile.low, tile.high);
-      widest = std::max<int64_t>({widest, tile.high - tile.low, tile.last - tile.first});
-      tiles_.push_back(tile);
+      reserve(std::max(tile.high - tile.low, tile.last - tile.first));
+      columns.tiles.push_back(tile);
     }
-    pitch_ = ceil_div<int64_t>(widest * channels_ + kLanes, kLanes) * kLanes;
-    const size_t vectors = (is_narrow(dtype_) ? 2 + kRowsAtOnce : 2) * pitch_ / kLanes;
-    if (memory_.size() < vectors) memory_.resize(vectors);
+    const int fixed = columns.fixed_steps = most_taps <= 2 ? 2 : most_taps <= 4 ? 4 : 0;
+    columns.steps.assign(fixed ? int64_t{fixed} * width : columns.starts[width], {-zeros_, 0});
+    for (const Tile& tile : columns.tiles) {
+      for (int32_t x = tile.first; x < tile.last; ++x) {
+        Step* step = columns.steps.data() + (fixed ? int64_t{fixed} * x : columns.starts[x]);
+        for (const Tap<A>* tap = columns.begin(x); tap != columns.end(x); ++tap) {
+          *step++ = {(tap->index - tile.low) * channels_, tap->weight};
+        }
+      }
+    }
   }
 
-  void run(const Strip& strip) {
+  void run(const Strip& strip, const AxisTaps<A>& rows, const Plan& columns) {
     // A last, partial vector spills into the next pixel, which only a buffer of ours can bear.
-    const bool direct = !is_narrow(dtype_) && channels_ % kLanes == 0;
-    for (const Tile& tile : tiles_) {
+    const bool direct = !is_narrow(dtype_) && channels_ % kWidth == 0;
+    for (const Tile& tile : columns.tiles) {
       const int32_t first = std::max(tile.first, strip.first),
                     last = std::min(tile.last, strip.last);
       if (first >= last) continue;
-      blend_rows(strip, tile);
+      blend_rows(strip, tile, rows);
       const int64_t start = (strip.output_row() + first) * channels_;
       A* results = direct ? static_cast<A*>(mapping_.output) + start : line(1);
-      blend_columns(tile.low, first, last, results);
+      if (columns.fixed_steps == 2) {
+        blend_columns<2>(columns, first, last, results);
+      } else if (columns.fixed_steps == 4) {
+        blend_columns<4>(columns, first, last, results);
+      } else {
+        blend_columns<0>(columns, first, last, results);
+      }
       if (!direct) write_wide(results, mapping_.output, dtype_, start, (last - first) * channels_);
     }
   }
 
-  AxisTaps<A> rows, columns;
-
  private:
-  static constexpr int kRowsAtOnce = 4;
-
-  struct Tile {
-    int32_t first, last;  // Output columns.
-    int32_t low, high;    // The input columns that they read.
-  };
-
   struct alignas(kVectorBytes) Block {
-    A values[kLanes];
+    A values[kWidth];
   };
 
-  A* line(int index) { return reinterpret_cast<A*>(memory_.data()) + index * pitch_; }
+  static int64_t whole_vectors(int64_t count) { return ceil_div<int64_t>(count, kWidth) * kWidth; }
 
-  void blend_rows(const Strip& strip, const Tile& tile) {
+  // The memory is a pixel of zeros, the line, a line of results, and lines for 16-bit inputs.
+  void reserve(int64_t pixels) {
+    pitch_ = std::max(pitch_, whole_vectors(pixels * channels_) + kWidth);
+    memory_.resize((zeros_ + (is_narrow(dtype_) ? 2 + kRowsAtOnce : 2) * pitch_) / kWidth);
+  }
+
+  A* line(int index) { return reinterpret_cast<A*>(memory_.data()) + zeros_ + index * pitch_; }
+
+  void blend_rows(const Strip& strip, const Tile& tile, const AxisTaps<A>& rows) {
     const Tap<A>*tap = rows.begin(strip.y), *end = rows.end(strip.y);
     switch (std::min<int64_t>(end - tap, kRowsAtOnce)) {
       case 0:
@@ -109,37 +143,46 @@ class SumWorker {
     }
   }
 
-  void blend_columns(int32_t low, int32_t first, int32_t last, A* results) {
-    const A* sums = line(0);
-    const int64_t channels = channels_;
-    const Tap<A>* taps = columns.taps.data();
-    const int64_t* starts = columns.starts.data();
-    for (int32_t x = first; x < last; ++x, results += channels) {
-      const Tap<A>*begin = taps + starts[x], *end = taps + starts[x + 1];
-      const auto blend = [&]<int kVectors>(int64_t channel) {
-        Vector blended[kVectors] = {};
-        for (const Tap<A>* tap = begin; tap != end; ++tap) {
-          const A* from = sums + (tap->index - low) * channels + channel;
-          for (int index = 0; index < kVectors; ++index) {
-            blended[index] += tap->weight * load_lanes<kLanes>(from + index * kLanes);
-          }
-        }
-        for (int index = 0; index < kVectors; ++index) {
-          store_lanes(results + channel + index * kLanes, blended[index]);
-        }
-      };
-      int64_t channel = 0;
-      for (; channel + 4 * kLanes <= channels; channel += 4 * kLanes) {
-        blend.template operator()<4>(channel);
+  template <int kVectors>
+  TR_HD static void blend(const A* from, const Step* steps, int64_t count, A* to) {
+    Vector<A> blended[kVectors] = {};
+    for (int64_t step = 0; step < count; ++step) {
+      for (int index = 0; index < kVectors; ++index) {
+        blended[index] += steps[step].weight * load(from + steps[step].offset + index * kWidth);
       }
-      for (; channel < channels; channel += kLanes) blend.template operator()<1>(channel);
     }
+    for (int index = 0; index < kVectors; ++index) store(to + index * kWidth, blended[index]);
+  }
+
+  template <int kFixed>
+  __attribute__((noinline)) void blend_columns(const Plan& columns, int32_t first, int32_t last,
+                                               A* results) {
+    const A* sums = line(0);
+    const int64_t channels = channels_, *starts = columns.starts.data();
+    const Step* all_steps = columns.steps.data();
+    const auto for_each_column = [&](const auto& body) {
+      for (int64_t x = first; x < last; ++x, results += channels) {
+        body(all_steps + (kFixed ? kFixed * x : starts[x]),
+             kFixed ? kFixed : starts[x + 1] - starts[x]);
+      }
+    };
+    if (channels <= kWidth) {
+      return for_each_column(
+          [&](const Step* steps, int64_t count) { blend<1>(sums, steps, count, results); });
+    }
+    for_each_column([&](const Step* steps, int64_t count) {
+      int64_t channel = 0;
+      for (; channel + 4 * kWidth <= channels; channel += 4 * kWidth) {
+        blend<4>(sums + channel, steps, count, results + channel);
+      }
+      for (; channel < channels; channel += kWidth)
+        blend<1>(sums + channel, steps, count, results + channel);
+    });
   }
 
   const Mapping& mapping_;
   Dtype dtype_;
-  int64_t channels_, pitch_ = 0;
-  std::vector<Tile> tiles_;
+  int64_t channels_, zeros_, pitch_ = 0;
   std::vector<Block> memory_;
 };
 

@@ -70,7 +70,7 @@ struct ColumnReader {
 };
 
 template <class T, int kCount, class Formula>
-__global__ void __launch_bounds__(kRowThreads)
+__global__ void __launch_bounds__(kRowThreads, 2)
     map_kernel(Columns columns, RowTiles tiles, Formula formula, T* output) {
   using Reader = ColumnReader<T, kCount, Formula>;
   constexpr int kRows = Reader::kRowsInFlight;

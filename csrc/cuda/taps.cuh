@@ -132,7 +132,7 @@ struct Split {
 };
 
 template <class T, int kCount, class Op, class Map, class A = typename Op::Wide>
-__global__ void __launch_bounds__(kRowThreads)
+__global__ void __launch_bounds__(kRowThreads, kCount == 8 ? 2 : 3)
     gather_kernel(Mapping mapping, RowTiles tiles, Split<A> split, Op op, Map map) {
   constexpr int kPacks = kThreadPacks<kCount * sizeof(T)>;
   const RowThread thread(tiles);

@@ -124,8 +124,9 @@ Geometry Call::geometry(const Tensor& sizes, int64_t pixels) {
   }
   check(offset == pixels, "the image sizes add up to ", offset, " pixels, not ", pixels);
   table[count] = {0, 0, static_cast<int32_t>(offset), 0};
-  return {upload(table.data(), count + 1), table.data(), static_cast<int32_t>(count),
-          static_cast<int32_t>(offset)};
+  const bool on_host = !lead_.is_cuda() && !option("emulated");
+  return {on_host ? table.data() : upload(table.data(), count + 1), table.data(),
+          static_cast<int32_t>(count), static_cast<int32_t>(offset)};
 }
 
 void Call::expect(const char* name, const Tensor& tensor, const Ints& shape,

@@ -82,7 +82,7 @@ std::tuple<Tensor, Tensor> max_pool2d(const Tensor& x, const Tensor& sizes, cons
   return {output, indices};
 }
 
-// The kernel compares indices and never follows them, so any values are safe.
+// Kernels follow no index that lies outside its image, so any values are safe.
 Tensor max_pool2d_route(const Tensor& x, const Tensor& sizes, const Tensor& out_sizes,
                         int64_t out_pixels, bool transposed, const Tensor& indices,
                         const OptionalTensor& windows, const Ints& window) {

@@ -81,6 +81,30 @@ def test_random_windows(backend, seed):
     check_map(*adaptive("adaptive_max_pool2d", size), images, backend)
 
 
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize("channels", [3, 8])
+def test_large_windows(backend, dtype, channels):
+    images = [i.mul(2).round() for i in random_images(((70, 41), (2, 1), (1, 90)), channels, dtype)]
+    images[0][0, [5, 30], [7, 3]] = float("nan")
+    check_map(*adaptive("adaptive_max_pool2d", (2, 1)), images, backend)
+    check_map(*adaptive("adaptive_avg_pool2d", (2, 1)), images, backend)
+
+
+@each_pool
+@pytest.mark.parametrize("channels", [10, 64, 2052])
+def test_channel_counts(backend, pair, channels):
+    check_map(*pair, random_images(((4, 5), (3, 2)), channels, torch.float32), backend)
+
+
+@pytest.mark.parametrize("channels", [2, 8])
+def test_indices_out_of_range_route_nothing(backend, channels):
+    sizes, out_sizes = torch.tensor([[2, 2], [2, 2]]), torch.tensor([[1, 1], [1, 1]])
+    grad = torch.ones(2, channels, device=backend.device)
+    for index in (-(2**31), -1, 4, 2**31 - 1):
+        indices = torch.full_like(grad, index, dtype=torch.int32)
+        assert not pool.route(grad, out_sizes, sizes, 8, True, indices, None, ()).any()
+
+
 def test_ceil_mode_on_an_image_smaller_than_the_kernel(backend):
     images = random_images(((2, 2), (5, 4)), 3)
     check_map(*maximum(padding=(0, 0), ceil_mode=True), images, backend)

@@ -114,6 +114,17 @@ def test_an_image_gets_the_same_bits_in_any_batch(backend):
     assert torch.equal(reduce.image_moments(x, sizes)[1][1:2], reduce.image_moments(*alone)[1])
 
 
+def test_a_tree_of_three_levels(backend):
+    x, sizes = batch(((1, 3), (182, 182), (20, 20)), 32, torch.float32)
+    given = x.to(backend.device)
+    assert_close(
+        reduce.image_moments(given, sizes)[1],
+        each(lambda p: p.double().var(0, correction=0), sizes, x),
+        1e-6,
+    )
+    assert_close(reduce.image_max(given, sizes)[1], each(lambda part: part.argmax(0), sizes, x))
+
+
 def test_nan_stays_in_its_image_and_channel(backend):
     x, sizes = batch(SIZES, 8, torch.float32)
     x[40, 2] = NAN

@@ -91,6 +91,19 @@ def test_random_interpolation(backend, seed):
         check_map(*resize(mode, size, scales, rng.random() < 0.4), images, backend)
 
 
+@pytest.mark.parametrize("mode", resample.INTERPOLATIONS)
+@pytest.mark.parametrize("size", [(32, 64), (2, 1)])
+def test_extreme_ratios(backend, mode, size):
+    check_map(
+        *resize(mode, size), random_images(((1, 1), (2, 4), (1, 256)), 8, torch.float32), backend
+    )
+
+
+@pytest.mark.parametrize("name", ["nearest", "bilinear", "reflect", "circular"])
+def test_rows_longer_than_a_tile(backend, name):
+    check_map(*MAPS[name], random_images(((4, 70),), 264, torch.float32), backend)
+
+
 def test_a_scale_that_leaves_the_size_unchanged(backend):
     images = random_images(SIZES, 3)
     check_map(*resize("bilinear", scales=(1.05, 1.05)), images, backend)

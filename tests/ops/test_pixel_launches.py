@@ -1,0 +1,91 @@
+"""How the memory-bound CUDA kernels use the card, by the emulator's count. None of it is a speed."""
+
+import pytest
+import torch
+
+from emulator import harness
+from torchragged.ops import norm, pool, reduce, resample
+
+WINDOW = [3, 2, 1, 1, 1] * 2
+
+
+def scaled(sizes, numerator, denominator=1):
+    out_sizes = sizes * numerator // denominator
+    return sizes, out_sizes, int(out_sizes.prod(1).sum())
+
+
+OPS = {
+    "mean": lambda x, s: reduce.global_avg_pool(x, None, s),
+    "norm": lambda x, s: norm.normalize(x, None, None, s, 4, 1e-5, 4)[0],
+    "batch norm": lambda x, s: norm.normalize(x, None, None, None, x.shape[1], 1e-5, 0)[0],
+    "max pool": lambda x, s: pool.max_pool2d(x, *scaled(s, 1, 2), WINDOW),
+    "avg pool": lambda x, s: pool.avg_pool2d(x, *scaled(s, 1, 2), WINDOW, True, None),
+    "nearest": lambda x, s: resample.resize(x, *scaled(s, 2), "nearest", None, None),
+    "bilinear": lambda x, s: resample.resize(x, *scaled(s, 2), "bilinear", None, None),
+    "flip": lambda x, s: resample.reframe(x, *scaled(s, 1), s - 1, (-1, -1), "constant", 0),
+    "unshuffle": lambda x, s: resample.pixel_unshuffle(x, *scaled(s, 1, 2), 2),
+}
+each_op = pytest.mark.parametrize("name", OPS)
+
+
+def step(name, x, sizes):
+    y = OPS[name](x.requires_grad_(), sizes)
+    return y, torch.autograd.grad(y, x, y.detach())[0]
+
+
+def launches_of(name, sizes, channels=64, dtype=torch.float32, **options):
+    sizes = torch.tensor(sizes)
+    x = torch.randn(int(sizes.prod(1).sum()), channels).to(dtype)
+    with harness.emulated(**options), harness.recorded() as launches:
+        step(name, x, sizes)
+    return launches
+
+
+def main_passes(launches):
+    """Leaves out the kernels that work on a value per image or chunk, or on a tiny result."""
+    return [one for one in launches if not any(k in one.kernel for k in ("item_", "merge_"))]
+
+
+@each_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_accesses_are_wide_and_fill_their_sectors(name, dtype):
+    launches = main_passes(launches_of(name, [(12, 10), (2, 6), (16, 16)], dtype=dtype))
+    assert len(launches) >= 2
+    for launch in launches:
+        assert launch.bytes_per_access == 16, launch
+        assert launch.bank_conflicts == 0 or (name, dtype) == ("unshuffle", torch.bfloat16), launch
+        # Beside a pack of 2-byte elements, 4-byte constants or indices take two accesses, which
+        # share their sectors.
+        shares_sectors = dtype == torch.bfloat16 and ("norm" in name or name == "max pool")
+        assert launch.sector_use >= (0.5 if shares_sectors else 1), launch
+
+
+@each_op
+def test_launches_do_not_depend_on_the_image_count(name):
+    few, many = (launches_of(name, [(2, 2)] * count, 16) for count in (100, 400))
+    assert [launch.kernel for launch in few] == [launch.kernel for launch in many]
+
+
+@each_op
+@pytest.mark.parametrize("sizes", [[(64, 64)], [(4, 4)] * 256], ids=["one", "many"])
+def test_any_batch_spreads_over_the_card(name, sizes):
+    for launch in main_passes(launches_of(name, sizes, emulator_multiprocessors=8)):
+        assert launch.blocks >= 8, launch
+
+
+def test_threads_share_a_large_window():
+    x, sizes = torch.randn(96 * 96, 64), torch.tensor([[96, 96]])
+    with harness.emulated(emulator_multiprocessors=8), harness.recorded() as launches:
+        pool.adaptive_avg_pool2d(x, sizes, torch.tensor([[1, 2]]), 2)
+    assert launches[0].blocks >= 8
+
+
+@each_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_order_of_threads_does_not_matter(name, dtype):
+    x, sizes = torch.randn(520, 32).to(dtype), torch.tensor([[2, 4], [16, 32]])
+    with harness.emulated():
+        forwards = step(name, x, sizes)
+    with harness.emulated(emulator_reversed=1):
+        backwards = step(name, x, sizes)
+    assert all(map(torch.equal, forwards, backwards))
