@@ -18,7 +18,7 @@ template <class A, int kCount>
 using Lanes = typename LanesOf<A, kCount>::Type;
 
 template <int kCount, class A>
-TR_HD Lanes<A, kCount> load_lanes(const A* from) {
+TR_HD auto load_lanes(const A* from) {
   Lanes<A, kCount> lanes;
   memcpy(&lanes, from, sizeof(lanes));
   return lanes;

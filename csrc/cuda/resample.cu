@@ -34,10 +34,12 @@ __global__ void __launch_bounds__(kRowThreads) shuffle_kernel(PixelShuffle p, Ro
 // of whole bundles, and a block turns kBundles of them around in shared memory.
 constexpr int kBundles = 64, kBundleThreads = 128, kLargestBundledFactor = 6;
 
-// In elements. An odd number of words puts neighbouring bundles in different banks.
+// Where an element lies in shared memory. A gap of one bank after every 32 spreads both the coarse
+// side's accesses and, for a factor of 2, the fine side's over all banks.
 template <class T>
-TR_HD int32_t bundle_pitch(int32_t factor) {
-  return factor * factor * kPackSize<T> + 4 / int{sizeof(T)};
+TR_HD int32_t with_gaps(uint32_t element) {
+  constexpr uint32_t kInBank = 4 / sizeof(T);
+  return element + element / (32 * kInBank) * kInBank;
 }
 
 template <class T>
@@ -45,7 +47,7 @@ __global__ void __launch_bounds__(kBundleThreads)
     shuffle_packs_kernel(PixelShuffle p, int64_t bundles) {
   constexpr int kCount = kPackSize<T>;
   const Shared<T> shared;
-  const int32_t area = p.factor * p.factor, pitch = bundle_pitch<T>(p.factor);
+  const int32_t area = p.factor * p.factor;
   const int64_t first = int64_t{blockIdx.x} * kBundles;
   const auto count = static_cast<int32_t>(min(bundles - first, int64_t{kBundles}));
   // Moves a pack between global memory and every `stride`-th element of shared memory.
@@ -54,15 +56,16 @@ __global__ void __launch_bounds__(kBundleThreads)
       const auto pack = load_pack<kCount>(static_cast<const T*>(p.input) + element);
 #pragma unroll
       for (int index = 0; index < kCount; ++index)
-        shared.store(start + index * stride, pack[index]);
+        shared.store(with_gaps<T>(start + index * stride), pack[index]);
     } else {
-      store_packs<kCount>(static_cast<T*>(p.output) + element,
-                          [&](int index) { return shared.load(start + index * stride); });
+      store_packs<kCount>(static_cast<T*>(p.output) + element, [&](int index) {
+        return shared.load(with_gaps<T>(start + index * stride));
+      });
     }
   };
   const auto move_coarse = [&](bool inward) {
     for (int32_t pack = threadIdx.x; pack < count * area; pack += kBundleThreads) {
-      move(inward, (first * area + pack) * kCount, pack / area * pitch + pack % area * kCount, 1);
+      move(inward, (first * area + pack) * kCount, pack * kCount, 1);
     }
   };
   const auto move_fine = [&](bool inward) {
@@ -72,7 +75,8 @@ __global__ void __launch_bounds__(kBundleThreads)
     const auto channel = static_cast<int32_t>(first + bundle - int64_t{row} * packs) * kCount;
     ImageCursor cursor;
     for (int32_t place = threadIdx.x / kBundles; place < area; place += kBundleThreads / kBundles) {
-      move(inward, fine_pixel(p, cursor, row, place) + channel, bundle * pitch + place, area);
+      move(inward, fine_pixel(p, cursor, row, place) + channel, bundle * area * kCount + place,
+           area);
     }
   };
   p.to_fine ? move_coarse(true) : move_fine(true);
@@ -88,7 +92,8 @@ TR_KERNEL(PixelShuffle) {
       if (p.fine_channels % kPackSize<T> == 0 && p.factor <= kLargestBundledFactor &&
           all_aligned(p.input, p.output)) {
         const int64_t bundles = int64_t{p.coarse.pixels} * (p.fine_channels / kPackSize<T>);
-        const int shared_bytes = kBundles * bundle_pitch<T>(p.factor) * int{sizeof(T)};
+        const int shared_bytes =
+            with_gaps<T>(kBundles * p.factor * p.factor * kPackSize<T>) * int{sizeof(T)};
         const LaunchShape shape{
             {ceil_div<int64_t>(bundles, kBundles)}, kBundleThreads, shared_bytes};
         return launch<shuffle_packs_kernel<T>>(context, shape, p, bundles);

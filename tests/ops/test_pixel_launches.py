@@ -1,4 +1,4 @@
-"""How the memory-bound CUDA kernels use the card, by the emulator's count. None of it is a speed."""
+"""How the memory-bound CUDA kernels use the card, by the emulator's count. It is no speed."""
 
 import pytest
 import torch
@@ -53,7 +53,7 @@ def test_accesses_are_wide_and_fill_their_sectors(name, dtype):
     assert len(launches) >= 2
     for launch in launches:
         assert launch.bytes_per_access == 16, launch
-        assert launch.bank_conflicts == 0 or (name, dtype) == ("unshuffle", torch.bfloat16), launch
+        assert launch.bank_conflicts == 0, launch
         # Beside a pack of 2-byte elements, 4-byte constants or indices take two accesses, which
         # share their sectors.
         shares_sectors = dtype == torch.bfloat16 and ("norm" in name or name == "max pool")
