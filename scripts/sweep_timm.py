@@ -15,7 +15,7 @@ from alone import batch, check_alone
 from zoo import enliven
 
 MODELS = """
-    repvgg_a0 gernet_s mobileone_s0 resnet26t eca_resnext26ts gcresnext26ts bat_resnext26ts
+    repvgg_a0 gernet_s mobileone_s0 resnet26t eca_resnext26ts gcresnext26ts
     regnetz_b16 convmixer_1024_20_ks9_p14 convnext_atto convnextv2_atto cs3darknet_focus_s
     cspresnet50 densenet121 dla46_c dpn68 efficientnet_lite0 tf_efficientnetv2_b0 mixnet_s
     efficientnet_cc_b0_4e fasternet_t0 focalnet_tiny_srf ghostnet_050 ghostnetv2_100

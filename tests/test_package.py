@@ -75,7 +75,7 @@ def test_a_batch_in_format_1_opens():
 def test_a_state_dict_in_format_1_opens():
     nn = torchragged.nn
     layers = (
-        nn.Normalize([0, 0], [1, 1]),
+        nn.Normalize([1.5, -2], [3, 4]),
         nn.Conv2d(2, 4, 1, activation="gelu"),
         nn.SampleNorm(2, 4),
     )

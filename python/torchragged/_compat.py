@@ -52,7 +52,10 @@ def _find(path: str) -> Any:
     return found
 
 
-# The assertion that timm's layers leave in an fx graph.
+# Whether saved-tensor hooks are active; None if not. Only saves time.
+saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks") or (lambda _: True)
+
+# The assertion that timm's layers use, since it survives tracing.
 traced_assert = _find("_assert")
 
 # The override gets this from Dynamo for torch.utils.checkpoint. It exists only once Dynamo does.

@@ -43,7 +43,7 @@ class RaggedBatch(Subclass):
     _geometry: Geometry
     _layout: Layout
     # For a crop, which is a view in a dense tensor and a copy here: where writes to it also go.
-    _crop_of: tuple[Any, ...] | None
+    _crop_of: tuple[Any, ...] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make a RaggedBatch with from_images, from_packed or from_padded")
@@ -179,14 +179,15 @@ def alias(values: Tensor) -> Tensor:
 
 def wrap(values: Tensor, geometry: Geometry, layout: Layout) -> RaggedBatch:
     """Makes a batch of an op's result, which nobody else may hold."""
-    if isinstance(values, RaggedBatch):  # The op returned its own input.
+    if type(values) is RaggedBatch:  # The op returned its own input.
         if values._geometry is geometry and values._layout == layout:
             return values
         values = alias(values)
     batch = become(values, RaggedBatch)
     batch._geometry = geometry
     batch._layout = layout
-    batch._crop_of = None
+    if is_dynamo_compiling():  # It does not find the class's default.
+        batch._crop_of = None
     return batch
 
 
@@ -200,7 +201,7 @@ def unwrap(batch: RaggedBatch) -> Tensor:
         return plain(batch)
     if batch.requires_grad:
         batch._consume()
-    elif torch.is_grad_enabled():
+    elif _compat.saved_tensor_hooks(True):
         # A checkpoint keeps such an input as it is, and later reads its shape without the guard.
         return alias(batch)
     return batch

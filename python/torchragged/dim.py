@@ -65,7 +65,7 @@ def sides(geometry: Geometry) -> tuple[Dim, Dim]:
 
 
 def has_dim(values: Sequence[Any]) -> bool:
-    return any(isinstance(value, Dim) for value in values)
+    return Dim in [type(value) for value in values]
 
 
 def whole(value: Any, what: str) -> Any:
@@ -93,7 +93,7 @@ def table(values: Sequence[Any], count: int, what: str) -> Tensor:
 
 def source_geometry(height: Any, width: Any) -> Geometry | None:
     """The geometry whose H and W these are, if they come straight from one batch's shape."""
-    if not isinstance(height, Dim) or not isinstance(width, Dim):
+    if type(height) is not Dim or type(width) is not Dim:
         return None
     y, x = height._side, width._side
     if y is None or x is None or y[1] != 0 or x[1] != 1 or y[0].sizes is not x[0].sizes:

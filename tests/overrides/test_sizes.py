@@ -1,6 +1,7 @@
 import math
 
 import pytest
+import torch
 from alone import batch
 
 SIZES = [(5, 7), (4, 4), (4099, 1)]
@@ -36,3 +37,10 @@ def test_conditions_hold_where_all_images_agree():
     assert x.shape == (x + 1).shape
     assert x.shape[2] != None  # noqa: E711
     assert f"{x.shape[3]}" == "Dim(7, 4, 1)"
+
+
+def test_an_assertion_names_the_image():
+    h = batch(SIZES, 1).shape[2]
+    torch._assert(h > 3, "too short")
+    with pytest.raises(AssertionError, match="image 1: too short"):
+        torch._assert(h > 4, "too short")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from torchragged import _backends, _compat  # noqa: F401  (loading the module defines the ops)
 
@@ -49,13 +50,13 @@ def register(
     function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
 
     def call(*inputs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             return op(*inputs)
         if _compat.in_forward_ad():
             raise RuntimeError(f"torchragged::{name} does not support forward-mode derivatives")
         if torch.is_grad_enabled():
             for value in inputs:
-                if isinstance(value, torch.Tensor) and value.requires_grad:
+                if getattr(value, "requires_grad", False):
                     return function.apply(*inputs)
         with _compat.below_autograd():
             return op(*inputs)

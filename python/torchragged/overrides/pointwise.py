@@ -5,9 +5,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from torchragged.batch import RaggedBatch, as_matrix, unwrap, with_channels_of, wrap_like
+from torchragged.batch import RaggedBatch, as_matrix, unwrap, with_channels_of, wrap, wrap_like
 from torchragged.dim import Dim, has_dim
+from torchragged.layout import NCHW
 from torchragged.ops.reduce import image_affine
 from torchragged.overrides.broadcast import align_all, constant_rows
 from torchragged.overrides.indexing import write_back
@@ -58,18 +60,37 @@ _ALL = f"{_ARITHMETIC} {_ACTIVATIONS} {_RANDOM}"
 _IN_PLACE = " ".join(f"{name}_" for name in f"{_ALL} {_FILLS} add sub mul".split())
 
 
+def _unaligned(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
+    """The operands of the commonest calls, relu(x) and x + y, at a fraction of the host time."""
+    if not args or type(args[0]) is not RaggedBatch or len(kwargs) > ("inplace" in kwargs):
+        return None
+    x = args[0]
+    if len(args) == 1:
+        return [unwrap(x)]
+    y = args[1]
+    if len(args) > 2 or type(y) is not RaggedBatch or is_dynamo_compiling():
+        return None
+    alike = x._geometry is y._geometry and x._layout is y._layout is NCHW and x.dim() == y.dim()
+    return [unwrap(x), unwrap(y)] if alike else None
+
+
 @override(*named(_ALL), *methods(_OPERATORS))
 def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
-    batch, operands, keywords = align_all(args, kwargs, name_of(func))
-    result = func(*operands, **keywords)
+    operands, scalar_dim = _unaligned(args, kwargs), False
+    if operands is None:
+        batch, operands, kwargs = align_all(args, kwargs, name_of(func))
+        scalar_dim = has_dim(args)
+    else:
+        batch = args[0]
+    result = func(*operands, **kwargs)
     if result is NotImplemented:  # As for `x == None`.
         return result
     if operands and result is operands[0]:  # With inplace=True, or dropout that drops nothing.
         untouched = name_of(func).endswith("dropout") and not kwargs.get("inplace")
         return args[0] if untouched else write_back(args[0])
-    if has_dim(args) and result.is_floating_point() and plain(batch).is_floating_point():
+    if scalar_dim and result.is_floating_point() and plain(batch).is_floating_point():
         result = convert(result, plain(batch).dtype)  # A Dim stands for a Python number.
-    return wrap_like(result, batch)
+    return wrap(result, batch._geometry, batch._layout)
 
 
 @override(*named(_IN_PLACE), *methods(_IN_PLACE_OPERATORS))
@@ -79,7 +100,9 @@ def in_place(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
             f"{name_of(func)}: a plain tensor cannot take a RaggedBatch in place; "
             "write `a = a + x` in place of `a += x`"
         )
-    _, operands, keywords = align_all((input, *args), kwargs, name_of(func))
+    operands, keywords = _unaligned((input, *args), kwargs), kwargs
+    if operands is None:
+        _, operands, keywords = align_all((input, *args), kwargs, name_of(func))
     if func(*operands, **keywords) is NotImplemented:
         return NotImplemented
     return write_back(input)
@@ -106,24 +129,16 @@ def _affine(batch: RaggedBatch, values: Tensor, scale: Any, shift: Any) -> Tenso
     return wrap_like(with_channels_of(result, values), batch)
 
 
-def _commutative(func: Function, args: Any, kwargs: dict[str, Any], scales: bool) -> Tensor:
-    if len(args) == 2 and not kwargs:
+@override(*named("mul __mul__ __rmul__ add __add__ __radd__"))
+def commutative(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    if len(args) == 2 and type(args[0]) is not type(args[1]) and not kwargs:
         batch, operand = args if isinstance(args[0], RaggedBatch) else args[::-1]
         fused = _with_image_operand(batch, operand, name_of(func))
         if fused is not None:
             values, rows = fused
+            scales = name_of(func) in ("mul", "__mul__", "__rmul__")
             return _affine(batch, values, rows if scales else None, None if scales else rows)
     return pointwise(func, *args, **kwargs)
-
-
-@override(*named("mul __mul__ __rmul__"))
-def multiply(func: Function, *args: Any, **kwargs: Any) -> Tensor:
-    return _commutative(func, args, kwargs, scales=True)
-
-
-@override(*named("add __add__ __radd__"))
-def add(func: Function, *args: Any, **kwargs: Any) -> Tensor:
-    return _commutative(func, args, kwargs, scales=False)
 
 
 @override(*named("sub __sub__"))
@@ -164,7 +179,9 @@ def drop_channels(
         return input
     if func is F.dropout2d:
         mask = func(values.new_ones(shape), p, True)
-        return in_place(Tensor.mul_, input, mask) if inplace else multiply(torch.mul, input, mask)
+        return (
+            in_place(Tensor.mul_, input, mask) if inplace else commutative(torch.mul, input, mask)
+        )
     # The dense op is affine in each channel, so two values of it give its slope and intercept.
     ends = func(torch.cat([values.new_zeros(shape), values.new_ones(shape)], 3), p, True)
     result = _affine(

@@ -93,7 +93,7 @@ def max_pool2d(
     if return_indices:
         unsupported("max_pool2d with return_indices")
     values = planes(input, what)
-    if _is_constant(dilation, 1) and _covers_image(input, kernel_size, padding, what):
+    if _covers_image(input, kernel_size, padding, what) and _is_constant(dilation, 1):
         return _global_max(input, values)
     source = input._geometry
     target, window = _slide(source, kernel_size, stride, padding, dilation, ceil_mode, what)

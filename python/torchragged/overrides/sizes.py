@@ -137,3 +137,12 @@ def agreed(func: Function, input: Dim) -> bool:
             "this code through torchragged.per_image(fn)"
         )
     return bool(truths[0])
+
+
+@override(_compat.traced_assert, table=DIM_OVERRIDES)
+def assertion(func: Function, condition: Dim, message: str) -> None:
+    """timm asserts things like `h % 2 == 0` this way."""
+    _compat.break_graph("an assertion on sizes")
+    holds = plain(condition) != 0
+    if not holds.all():
+        raise AssertionError(f"image {int(holds.int().argmin())}: {message}")
