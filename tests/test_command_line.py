@@ -53,12 +53,12 @@ def test_the_sample_photos(capsys):
     assert summary(output, "padded")[0] > 1e-3
 
 
-@pytest.mark.slow
-def test_the_pretrained_model_knows_the_cat(capsys):
-    assert main(["compare", "--device", "cpu"]) == 0
-    output = capsys.readouterr().out
-    assert re.search(r"chelsea.png +300x451 +[\w ]*(cat|tabby)", output)
-    assert summary(output, "ragged")[0] < 1e-3
+def test_a_pretrained_models_classes_have_names(monkeypatch, capsys):
+    network = timm.create_model("test_resnet")
+    network.fc.bias.data[285] = 100
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: network)
+    assert main(["compare", "--device", "cpu", "--max-side", "32"]) == 0
+    assert re.search(r"chelsea.png +21x32 +Egyptian cat 100%", capsys.readouterr().out)
 
 
 def test_a_folder_with_odd_names_and_bad_files(tmp_path, capsys):

@@ -7,8 +7,9 @@
 namespace torchragged {
 namespace {
 
-constexpr int64_t kBytesPerThread = 1 << 18;
-constexpr int64_t kTileBytes = 1 << 14;  // Stays in the L1 cache while its channels are filled in.
+constexpr int64_t kBytesPerThread = 1u << 18u;
+constexpr int64_t kTileBytes =
+    1u << 14u;  // Stays in the L1 cache while its channels are filled in.
 
 // With the channel count known, the compiler turns this into vector shuffles.
 template <int kChannels, class T>

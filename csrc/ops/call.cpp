@@ -78,8 +78,8 @@ Dtype Call::dtype(std::optional<ScalarType> type) const {
     case ScalarType::BFloat16:
       return Dtype::kBFloat16;
     default:
-      fail(op_, ": expected dtype float32, float16, bfloat16 or float64, got ",
-           toString(given), "; convert the batch first, as with .float()");
+      fail(op_, ": expected dtype float32, float16, bfloat16 or float64, got ", toString(given),
+           "; convert the batch first, as with .float()");
   }
 }
 
