@@ -1,7 +1,8 @@
 """Prints a table of which of timm's convolutional families run on a RaggedBatch.
 
 One small model of each family, in float64, with random weights. "Runs" means that the logits and
-the input gradients of two images of different sizes are within 1e-8 of each image's alone.
+the input gradients of two images of different sizes are within 1e-8 of each image's alone,
+or 1e-4 where the model itself computes in float32.
 """
 
 import sys
@@ -27,14 +28,18 @@ MODELS = """
     selecsls42 legacy_seresnet18 skresnet18 starnet_s050 tresnet_m vgg11 ese_vovnet19b_slim_dw
     legacy_xception xception41
 """
+PARTLY_FLOAT32 = {"resnetv2_50d_evos"}  # Its norm calls .float().
 SIZES = [(96, 128), (160, 96)]
 
 
 def verdict(name: str) -> str:
     torch.manual_seed(0)
     model = enliven(timm.create_model(name, num_classes=10), SIZES).double().requires_grad_(False)
+    tolerance = 1e-4 if name in PARTLY_FLOAT32 else 1e-8
     try:
-        check_alone(lambda x: model(x), batch(SIZES, 3), tolerance=1e-8)
+        check_alone(lambda x: model(x), batch(SIZES, 3), tolerance=tolerance)
+    except AssertionError:
+        return "DIFFERS"
     except (RuntimeError, TypeError, AttributeError) as error:
         return "raises: " + str(error).split(". ")[0].splitlines()[0]
     return "runs"
