@@ -26,7 +26,7 @@ MODELS = """
     regnety_002 repghostnet_050 repvit_m0_9 res2net50_48w_2s resnest14d resnet10t ecaresnet26t
     resnetblur18 resnetv2_50d_gn resnetv2_50d_evos resnetv2_50d_frn resnetv2_50x1_bit rexnet_100
     selecsls42 legacy_seresnet18 skresnet18 starnet_s050 tresnet_m vgg11 ese_vovnet19b_slim_dw
-    legacy_xception xception41
+    legacy_xception xception41 cspnext_tiny lcnetv2_small fastvit_t8
 """
 PARTLY_FLOAT32 = {"resnetv2_50d_evos"}  # Its norm calls .float().
 SIZES = [(96, 128), (160, 96)]
