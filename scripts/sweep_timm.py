@@ -28,7 +28,7 @@ MODELS = """
     selecsls42 legacy_seresnet18 skresnet18 starnet_s050 tresnet_m vgg11 ese_vovnet19b_slim_dw
     legacy_xception xception41 cspnext_tiny lcnetv2_small fastvit_t8
 """
-PARTLY_FLOAT32 = {"resnetv2_50d_evos"}  # Its norm calls .float().
+PARTLY_FLOAT32 = {"resnetv2_50d_evos", "resnetv2_50d_frn"}  # Their norms call .float().
 SIZES = [(96, 128), (160, 96)]
 
 
