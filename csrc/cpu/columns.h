@@ -32,7 +32,7 @@ class Lines {
         other_(other),
         tables_(tables),
         full_fold_(full_fold(columns.channels)),
-        pitch_(ceil_div(full_fold_ * columns.channels, 16) * 16),
+        pitch_(ceil_div<int64_t>(int64_t{full_fold_} * columns.channels, 16) * 16),
         memory_(new A[kLines * pitch_]) {}
 
   // Prepares for `rows` rows of an image. Few rows do not repay repeating the constants.

@@ -48,21 +48,21 @@ struct Maximum {
     const int64_t ahead = std::max<int64_t>(2 * grid.channels * sizeof(T), kPrefetchBytes / 2);
     Vector best[kVectors];
     Rows rows[kVectors];
-    for (int index = 0; index < kVectors; ++index) {
+    for (int64_t index = 0; index < kVectors; ++index) {
       best[index] = Vector{} - INFINITY;
       rows[index] = Rows{} + grid.first_row();
     }
     grid.for_each([&](int32_t row, int64_t element) {
       if (kVectors == 4)
         prefetch(input + place.input + element, ahead, sizeof(T) * kCount * kVectors);
-      for (int index = 0; index < kVectors; ++index) {
+      for (int64_t index = 0; index < kVectors; ++index) {
         const Vector value = load_lanes<kCount>(input + place.input + element + index * kCount);
         const Rows replaces = replaces_maximum(value, best[index]);
         best[index] = replaces ? value : best[index];
         if (kIndices) rows[index] = replaces ? Rows{} + row : rows[index];
       }
     });
-    for (int index = 0; index < kVectors; ++index) {
+    for (int64_t index = 0; index < kVectors; ++index) {
       store_lanes(results + index * kCount, best[index]);
       if constexpr (kIndices) {
         store_lanes(indices + place.output + index * kCount,
@@ -84,7 +84,7 @@ struct Route {
     using Mask = decltype(Vector{} > Vector{});
     Vector sums[kVectors] = {};
     grid.for_each([&](int32_t row, int64_t element) {
-      for (int index = 0; index < kVectors; ++index) {
+      for (int64_t index = 0; index < kVectors; ++index) {
         const int64_t from = place.input + element + index * kCount;
         const auto chosen =
             load_lanes<kCount>(indices + (kTransposed ? from : place.output + index * kCount));
@@ -93,7 +93,7 @@ struct Route {
         sums[index] += bit_cast<Vector>(joined & bit_cast<Mask>(load_lanes<kCount>(input + from)));
       }
     });
-    for (int index = 0; index < kVectors; ++index) {
+    for (int64_t index = 0; index < kVectors; ++index) {
       store_lanes(results + index * kCount, sums[index]);
     }
   }

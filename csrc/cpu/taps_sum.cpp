@@ -147,11 +147,11 @@ class SumWorker {
   TR_HD static void blend(const A* from, const Step* steps, int64_t count, A* to) {
     Vector<A> blended[kVectors] = {};
     for (int64_t step = 0; step < count; ++step) {
-      for (int index = 0; index < kVectors; ++index) {
+      for (int64_t index = 0; index < kVectors; ++index) {
         blended[index] += steps[step].weight * load(from + steps[step].offset + index * kWidth);
       }
     }
-    for (int index = 0; index < kVectors; ++index) store(to + index * kWidth, blended[index]);
+    for (int64_t index = 0; index < kVectors; ++index) store(to + index * kWidth, blended[index]);
   }
 
   template <int kFixed>

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kRowThreads) shuffle_kernel(PixelShuffle p, Ro
   const int32_t place = p.to_fine ? index / p.fine_channels : index % area;
   ImageCursor cursor;
   for (int32_t row = thread.first_row; row < thread.end_row; row += tiles.slots) {
-    const int64_t coarse = int64_t{row} * tiles.packs + channel * area + place;
+    const int64_t coarse = int64_t{row} * tiles.packs + int64_t{channel} * area + place;
     const int64_t fine = fine_pixel(p, cursor, row, place) + channel;
     store_global(static_cast<T*>(p.output) + (p.to_fine ? fine : coarse),
                  load_global(static_cast<const T*>(p.input) + (p.to_fine ? coarse : fine)));
