@@ -1,12 +1,12 @@
 """Prints a table of which of timm's convolutional families run on a RaggedBatch.
 
 One small model of each family, in float64, with random weights. "Runs" means that the logits and
-the input gradients of two images of different sizes are within 1e-8 of each image's alone,
-or 1e-4 where the model itself computes in float32.
+the input gradients of two images of different sizes are within 1e-8 of each image's alone.
 """
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import timm
 import torch
@@ -28,16 +28,16 @@ MODELS = """
     selecsls42 legacy_seresnet18 skresnet18 starnet_s050 tresnet_m vgg11 ese_vovnet19b_slim_dw
     legacy_xception xception41 cspnext_tiny lcnetv2_small fastvit_t8
 """
-PARTLY_FLOAT32 = {"resnetv2_50d_evos", "resnetv2_50d_frn"}  # Their norms call .float().
 SIZES = [(96, 128), (160, 96)]
 
 
 def verdict(name: str) -> str:
     torch.manual_seed(0)
     model = enliven(timm.create_model(name, num_classes=10), SIZES).double().requires_grad_(False)
-    tolerance = 1e-4 if name in PARTLY_FLOAT32 else 1e-8
     try:
-        check_alone(lambda x: model(x), batch(SIZES, 3), tolerance=tolerance)
+        # Some norms call .float(), which would round both sides to float32.
+        with mock.patch.object(torch.Tensor, "float", lambda x: x.double()):
+            check_alone(lambda x: model(x), batch(SIZES, 3), tolerance=1e-8)
     except AssertionError:
         return "DIFFERS"
     except (RuntimeError, TypeError, AttributeError) as error:
