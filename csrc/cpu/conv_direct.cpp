@@ -32,7 +32,9 @@ struct Plan {
     pitch = round_up(
         blocks.groups.largest() * std::min(columns, round_up(blocks.outputs.largest(), kLanes<A>)),
         kLanes<A>);
-    chunk = std::min(kChunkPixels * std::min<int64_t>(phase_area, 4), round_up(pixels, kRowUnit));
+    // Where a pixel takes little work, a longer chunk spreads the cost of its table.
+    const int64_t scale = (depthwise && pitch <= 32 ? 2 : 1) * std::min<int64_t>(phase_area, 4);
+    chunk = std::min(kChunkPixels * scale, round_up(pixels, kRowUnit));
     const int64_t pieces =
         std::min(ceil_div(pixels, chunk), ceil_div(32 * threads, blocks.count()));
     parts = Split(pixels, threads == 1 ? 1 : pieces, kRowUnit);
