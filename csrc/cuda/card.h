@@ -6,6 +6,8 @@
 namespace torchragged {
 
 constexpr int kWarpSize = 32;
+// A kernel that takes more must always take the same, or two host threads could race to set it.
+constexpr int kSharedBytesWithoutOptIn = 48 << 10;
 
 struct Card {
   int multiprocessors;

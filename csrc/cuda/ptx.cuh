@@ -1,13 +1,31 @@
 // Every line of inline PTX. The emulator has a header of its own in this one's place, and
-// tests/emulator/probe.cu compares the two on a card. Shared memory is addressed by byte offset.
+// tests/cuda/probe.cu compares the two on a card. Shared memory is addressed by byte offset.
 #pragma once
 
-#include "cuda/platform.cuh"
+#include "cuda/device.cuh"
 
 namespace torchragged {
 
 TR_DEVICE uint32_t shared_address(int offset) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory)) + offset;
+}
+
+// Zeros unless `valid`. Under an `if`, the compiler would work out each address anew.
+template <int kWords>
+TR_DEVICE Pack<uint32_t, kWords> load_or_zero(uintptr_t source, bool valid, Site = {}) {
+  static_assert(kWords == 2 || kWords == 4);
+  Pack<uint32_t, kWords> to{};
+  if constexpr (kWords == 2) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.nc.v2.u32 {%0, %1}, [%2]; }"
+                 : "+r"(to[0]), "+r"(to[1])
+                 : "l"(source), "r"(int{valid}));
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+        : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
+        : "l"(source), "r"(int{valid}));
+  }
+  return to;
 }
 
 // Starts a copy to shared memory, which writes zeros and reads nothing unless `valid`.
@@ -47,11 +65,28 @@ TR_DEVICE void load_matrices(uint32_t (&to)[4], int offset) {
   }
 }
 
-// Only the top 19 bits of the result are defined, which are those that `mma` reads.
+// Only the top 19 bits of the result are defined, which are those that `mma` reads. From sm_90 on,
+// ties go to even, which takes one instruction where going away from zero takes two.
 TR_DEVICE uint32_t round_to_tf32(uint32_t bits) {
   uint32_t rounded;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+#endif
   return rounded;
+}
+
+// Two 16-bit elements in one instruction.
+template <class T>
+TR_DEVICE uint32_t narrow_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
 }
 
 #define TR_MMA(shape, type)                                                           \

@@ -4,8 +4,6 @@
 namespace torchragged {
 namespace {
 
-constexpr int kSharedBytesWithoutOptIn = 48 << 10;
-
 void expect_success(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   const bool driver = status == cudaErrorInsufficientDriver ||
@@ -62,9 +60,9 @@ void start_erased_kernel(const Context& context, const void* kernel, const Launc
                          void** arguments) {
   cudaError_t status = cudaSuccess;
   if (shape.shared_bytes > kSharedBytesWithoutOptIn) {
-    // The limit belongs to the current device. Always the same value, so threads cannot race.
+    // The limit belongs to the kernel on the current device.
     status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  attribute(context, cudaDevAttrMaxSharedMemoryPerBlockOptin));
+                                  shape.shared_bytes);
   }
   if (status == cudaSuccess) {
     status = cudaLaunchKernel(kernel, dim3(shape.grid.x, shape.grid.y, shape.grid.z),

@@ -1,7 +1,7 @@
 // Depthwise convolution with 3x3, 5x5 and 7x7 kernels, at stride 1 with any dilation or at
 // stride 2.
 //
-// A thread takes 4 channels of a strip: 8 pixels of one row, a dilation apart, whose windows
+// A thread takes 4 channels of a strip: 4 or 8 pixels of one row, a dilation apart, whose windows
 // overlap in its registers. Strips are numbered down the columns of each image, so that the threads
 // of a block find each other's rows in L1. A block keeps to one slab of at most 64 channels.
 #include "cuda/conv/passes.h"
@@ -9,8 +9,14 @@
 namespace torchragged::conv {
 namespace {
 
-constexpr int kThreads = 256, kResident = 2;
-constexpr int kChannels = 4, kStrip = 8, kMaxLanes = 16;
+constexpr int kThreads = 256, kResident = 2, kWaves = 3;
+constexpr int kChannels = 4, kMaxLanes = 16;
+
+// Strips whose windows fit the registers.
+template <int kStride>
+constexpr int kSlidingStrip = kStride == 1 ? 8 : 4;
+template <class T, int kKernel, int kStride>
+constexpr int kWeightGradStrip = sizeof(T) == 4 && kKernel > 3 ? 4 : kSlidingStrip<kStride>;
 
 using Floats = Pack<float, kChannels>;
 
@@ -30,7 +36,7 @@ struct Strips {
   TR_HD int splits() const { return (grid.pixels - 1) / block_strips + 1; }
 
   // Calls visit(image, y, x) for every `step`-th strip of the block, from its `first` one on.
-  template <class Visit>
+  template <int kStrip, class Visit>
   TR_DEVICE void for_each(int first, int step, const Visit& visit) const {
     const int begin = split() * block_strips, end = begin + min(block_strips, grid.pixels - begin);
 #pragma unroll 1
@@ -44,21 +50,25 @@ struct Strips {
   }
 };
 
-// kCount pixels of row y, `step` apart from x on. Those outside the image are zeros.
-template <class T, int kCount>
-TR_DEVICE void load_row(Pack<T, kChannels> (&row)[kCount], const T* data, int channels,
-                        const Image& image, int y, int x, int step) {
-  const int64_t pixel = image.offset + int64_t{y} * image.width + x;
-  uintptr_t address = reinterpret_cast<uintptr_t>(data) + pixel * channels * sizeof(T);
+// Calls visit(i, address, inside) for kCount pixels, `step` apart from (y, x) on.
+template <int kCount, class T, class Visit>
+TR_DEVICE void for_each_pixel(const T* data, uint32_t channels, const Image& image, int y, int x,
+                              int step, const Visit& visit) {
+  const uint32_t first = image.offset + y * image.width + x, pitch = channels * sizeof(T);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    row[i] = {};
-    if (static_cast<unsigned>(x + i * step) < static_cast<unsigned>(image.width)) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): addresses outside an image are no pointers.
-      row[i] = load_pack<kChannels>(reinterpret_cast<const T*>(address));
-    }
-    address += int64_t{step} * channels * sizeof(T);
+    visit(i, reinterpret_cast<uintptr_t>(data) + uint64_t{first + i * step} * pitch,
+          static_cast<unsigned>(x + i * step) < static_cast<unsigned>(image.width));
   }
+}
+
+// Pixels outside the image are zeros.
+template <class T, int kCount>
+TR_DEVICE void load_row(Stored<T, kChannels> (&row)[kCount], const T* data, int channels,
+                        const Image& image, int y, int x, int step, Site site = Site::current()) {
+  for_each_pixel<kCount>(
+      data, channels, image, y, x, step,
+      [&](int i, uintptr_t address, bool inside) { row[i].load(address, inside, site); });
 }
 
 TR_DEVICE void multiply_add(Floats& sum, const Floats& a, const Floats& b) {
@@ -79,28 +89,26 @@ TR_DEVICE void stage_weights(const Pass& p, const Strips& strips) {
   }
 }
 
-template <class T>
+template <class T, int kStrip>
 TR_DEVICE void write_strip(const Output& output, Floats (&sums)[kStrip], int channel,
                            const Image& image, int y, int x, int step) {
   if (output.residual != nullptr) {
-    Pack<T, kChannels> residual[kStrip];
+    Stored<T, kChannels> residual[kStrip];
     load_row(residual, static_cast<const T*>(output.residual) + channel, output.channels, image, y,
              x, step);
 #pragma unroll
-    for (int j = 0; j < kStrip; ++j) sums[j] = sums[j] + convert_pack<float>(residual[j]);
+    for (int j = 0; j < kStrip; ++j) sums[j] = sums[j] + residual[j].widen();
   }
   if (output.activation != Activation::kNone) {
 #pragma unroll
     for (Floats& sum : sums) sum = activate_pack(sum, output.activation);
   }
-  int64_t index = int64_t{image.offset + y * image.width + x} * output.channels + channel;
-#pragma unroll
-  for (int j = 0; j < kStrip; ++j) {
-    if (static_cast<unsigned>(x + j * step) < static_cast<unsigned>(image.width)) {
-      store_pack(static_cast<T*>(output.data) + index, convert_pack<T>(sums[j]));
-    }
-    index += int64_t{step} * output.channels;
-  }
+  for_each_pixel<kStrip>(static_cast<T*>(output.data) + channel, output.channels, image, y, x, step,
+                         [&](int j, uintptr_t address, bool inside) {
+                           // NOLINTNEXTLINE(performance-no-int-to-ptr): pixels outside have no
+                           // pointer.
+                           if (inside) store_narrowed(reinterpret_cast<T*>(address), sums[j]);
+                         });
 }
 
 // Pixel j and tap k of a strip meet at source pixel (j * kStride + k) / kSpread, if that is whole.
@@ -109,6 +117,7 @@ TR_DEVICE void write_strip(const Output& output, Floats (&sums)[kStrip], int cha
 template <class T, int kKernel, int kStride, int kSpread>
 __global__ void __launch_bounds__(kThreads, kResident)
     depthwise(const __grid_constant__ Pass p, const __grid_constant__ Strips strips) {
+  constexpr int kStrip = kSlidingStrip<kStride>;
   constexpr int kWindow = ((kStrip - 1) * kStride + kKernel - 1) / kSpread + 1;
   stage_weights<T, kKernel>(p, strips);
   sync_block();
@@ -120,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
   const int left = p.input_grad ? window.x.span() - 1 - window.x.before : window.x.before;
   const Floats bias = load_bias<T, kChannels>(p.output, channel);
 
-  strips.for_each(strips.slot(), strips.slots(), [&](int image, int y, int x) {
+  strips.for_each<kStrip>(strips.slot(), strips.slots(), [&](int image, int y, int x) {
     const Image from = p.from().images[image];
     Floats sums[kStrip];
 #pragma unroll
@@ -130,7 +139,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
     for (int tap_y = top & (kSpread - 1); tap_y < kKernel; tap_y += kSpread) {
       const int from_y = (top + tap_y * window.y.dilation) / kSpread;
       if (from_y < 0 || from_y >= from.height) continue;
-      Pack<T, kChannels> row[kWindow];
+      Stored<T, kChannels> row[kWindow];
       load_row(row, static_cast<const T*>(p.source) + channel, strips.channels, from, from_y,
                (x * kStride - left) / kSpread, step);
       Floats weights[kKernel];
@@ -140,7 +149,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
       }
 #pragma unroll
       for (int i = 0; i < kWindow; ++i) {
-        const Floats pixel = convert_pack<float>(row[i]);
+        const Floats pixel = row[i].widen();
 #pragma unroll
         for (int j = 0; j < kStrip; ++j) {
           const int k = i * kSpread - j * kStride;
@@ -157,6 +166,7 @@ template <class T, int kKernel, int kStride>
 __global__ void __launch_bounds__(kThreads, kResident)
     depthwise_weight_grad(const __grid_constant__ ConvWeightGrad p,
                           const __grid_constant__ Strips strips, float* partials) {
+  constexpr int kStrip = kWeightGradStrip<T, kKernel, kStride>;
   constexpr int kWindow = (kStrip - 1) * kStride + kKernel;
   const Window& window = p.layer.window;
   const int channel = strips.first_channel() + strips.lane() * kChannels;
@@ -164,11 +174,11 @@ __global__ void __launch_bounds__(kThreads, kResident)
   const int streams = strips.slots() / kKernel, step = kStride == 1 ? strips.dilation.divisor : 1;
   Floats sums[kKernel] = {};
   if (channel < strips.channels && stream < streams) {
-    strips.for_each(stream, streams, [&](int image, int y, int x) {
+    strips.for_each<kStrip>(stream, streams, [&](int image, int y, int x) {
       const Image from = p.layer.source.images[image], to = p.layer.target.images[image];
       const int from_y = y * kStride - window.y.before + tap_y * window.y.dilation;
       if (from_y < 0 || from_y >= from.height) return;
-      Pack<T, kChannels> grads[kStrip], row[kWindow];
+      Stored<T, kChannels> grads[kStrip], row[kWindow];
       load_row(grads, static_cast<const T*>(p.output_grad) + channel, strips.channels, to, y, x,
                step);
       load_row(row, static_cast<const T*>(p.input) + channel, strips.channels, from, from_y,
@@ -178,8 +188,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
         if (x + j * step >= to.width) break;  // Zero times an infinite input would not be zero.
 #pragma unroll
         for (int k = 0; k < kKernel; ++k) {
-          multiply_add(sums[k], convert_pack<float>(grads[j]),
-                       convert_pack<float>(row[j * kStride + k]));
+          multiply_add(sums[k], grads[j].widen(), row[j * kStride + k].widen());
         }
       }
     });
@@ -204,14 +213,14 @@ __global__ void __launch_bounds__(kThreads, kResident)
   }
 }
 
-// Blocks take `waves` turns on the card, or fewer if a thread would get under one strip.
-Strips make_strips(Context& context, const ConvLayer& layer, const Geometry& pixels, int lead,
-                   int waves) {
+// Blocks take kWaves turns on the card, or fewer if a thread would get under one strip.
+Strips make_strips(Context& context, const ConvLayer& layer, const Geometry& pixels, int length,
+                   int lead) {
   const int dilation = layer.window.x.dilation, packs = layer.in_channels / kChannels;
   Strips strips{};
   strips.grid = make_cells(context, pixels, [&](int height, int width) {
-    const int whole = (width + lead) / (kStrip * dilation),
-              rest = (width + lead) % (kStrip * dilation);
+    const int whole = (width + lead) / (length * dilation),
+              rest = (width + lead) % (length * dilation);
     return std::pair(height, whole * dilation + std::min(rest, dilation));
   });
   strips.channels = layer.in_channels;
@@ -219,7 +228,7 @@ Strips make_strips(Context& context, const ConvLayer& layer, const Geometry& pix
   // Slabs begin on a 32-byte sector.
   strips.lanes = strips.slabs == 1 ? packs : ceil_div(packs, 4 * strips.slabs) * 4;
   const int splits =
-      std::max(waves * kResident * current_card(context).multiprocessors / strips.slabs, 1);
+      std::max(kWaves * kResident * current_card(context).multiprocessors / strips.slabs, 1);
   strips.block_strips =
       ceil_div(ceil_div(strips.grid.pixels, splits), strips.slots()) * strips.slots();
   strips.lead = lead;
@@ -262,7 +271,8 @@ bool try_depthwise(Context& context, const Pass& pass) {
   return with_depthwise_shape(pass.layer, [&]<class T>(T, auto kernel, auto stride) {
     constexpr int kKernel = decltype(kernel)::value, kStride = decltype(stride)::value;
     const int lead = pass.input_grad ? pass.layer.window.x.before & (kStride - 1) : 0;
-    const Strips strips = make_strips(context, pass.layer, pass.to(), lead, 3);
+    const int length = pass.input_grad ? kSlidingStrip<1> : kSlidingStrip<kStride>;
+    const Strips strips = make_strips(context, pass.layer, pass.to(), length, lead);
     const LaunchShape shape{{int64_t{strips.splits()} * strips.slabs},
                             kThreads,
                             kKernel * kKernel * strips.lanes * int{sizeof(Floats)}};
@@ -275,7 +285,8 @@ bool try_depthwise(Context& context, const ConvWeightGrad& p) {
   if (!all_aligned(p.input, p.output_grad)) return false;
   return with_depthwise_shape(p.layer, [&]<class T>(T, auto kernel, auto stride) {
     constexpr int kKernel = decltype(kernel)::value, kStride = decltype(stride)::value;
-    const Strips strips = make_strips(context, p.layer, p.layer.target, 0, 3);
+    const Strips strips =
+        make_strips(context, p.layer, p.layer.target, kWeightGradStrip<T, kKernel, kStride>, 0);
     float* partials =
         context.scratch<float>(int64_t{strips.splits()} * strips.channels * kKernel * kKernel);
     const LaunchShape shape{{int64_t{strips.splits()} * strips.slabs},

@@ -27,8 +27,9 @@ class Epilogue {
 
   // `packed` says that the residual and the output can move 16 bytes at a time.
   TR_DEVICE void write(const Sums<A, Tile>& sums, bool packed) const {
-    sums.for_each_pair(
-        [](int row, int column, Pack<A, 2> pair) { store_shared(offset(row, column), pair); });
+    sums.for_each_pair([&](int down, int right, Pack<A, 2> pair) {
+      store_shared(offset(sums.row(), sums.column() + right) + down * kRowBytes, pair);
+    });
     sync_block();
     if (packed && output_.residual != nullptr) add_residual();
     if (packed && !output_.pooled) return write_packs();
@@ -40,11 +41,13 @@ class Epilogue {
   static constexpr int kPack = kPackSize<T>, kPiece = kPackSize<A>;
   static constexpr int kLanes = Tile::kColumns / kPack, kRowsAtOnce = Tile::kThreads / kLanes;
   static constexpr int kRows = Tile::kRows / kRowsAtOnce;
+  static constexpr int kRowBytes = Tile::kColumns * sizeof(A);
   static_assert(Tile::kThreads % Tile::kColumns == 0);
 
-  // Free of bank conflicts for pairs from 4 rows, and for every other piece of two lines.
+  // Free of bank conflicts for pairs from 4 rows, and for every other piece of two lines. It
+  // repeats every 4 rows.
   TR_DEVICE static int offset(unsigned row, unsigned column) {
-    const unsigned plain = (row * Tile::kColumns + column) * sizeof(A);
+    const unsigned plain = row * kRowBytes + column * sizeof(A);
     return plain ^ row % 4 * 32 ^ plain / kLineBytes % 2 * 16;
   }
 
@@ -82,17 +85,17 @@ class Epilogue {
     if (my_column() >= columns_) return;
 #pragma unroll 1
     for (int first = 0; first < kRows; first += kBatch) {
-      Pack<T, kPack> packs[kBatch] = {};
+      Stored<T, kPack> packs[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int row = my_row(first + i);
-        if (table_.load(row).destination < 0) continue;
-        packs[i] = load_pack<kPack>(static_cast<const T*>(output_.residual) +
-                                    index(first_row_ + row, my_column()));
+        packs[i].load(reinterpret_cast<uintptr_t>(output_.residual) +
+                          index(first_row_ + row, my_column()) * sizeof(T),
+                      table_.load(row).destination >= 0);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        store_sums(my_row(first + i), load_sums(my_row(first + i)) + convert_pack<A>(packs[i]));
+        store_sums(my_row(first + i), load_sums(my_row(first + i)) + packs[i].widen());
       }
     }
   }
@@ -105,8 +108,7 @@ class Epilogue {
       const int pixel = table_.load(my_row(i)).destination;
       const auto values = activate_pack(load_sums(my_row(i)) + bias, output_.activation);
       if (pixel < 0) continue;
-      store_pack(static_cast<T*>(output_.data) + index(pixel, my_column()),
-                 convert_pack<T>(values));
+      store_narrowed(static_cast<T*>(output_.data) + index(pixel, my_column()), values);
     }
   }
 

@@ -75,13 +75,12 @@ TR_DEVICE void run_job(const FewOutputs& p, int first_row, int phase) {
   for (int steps = taps_y.count * taps_x.count * p.chunks; steps > 0; --steps) {
     cursor.channel = (4 * chunk + t) * kPackSize<T>;
     const Tap tap = gather.tap<T>(cursor, 0);
-    Words pixels[4] = {}, weights{};
+    Words pixels[4], weights{};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (Gather::inside(reaches[i], tap) && cursor.channel < gather.channels.divisor) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr): addresses outside an image are no pointers.
-        pixels[i] = load_global(reinterpret_cast<const Words*>(gather.address(reaches[i], tap)));
-      }
+      pixels[i] = load_or_zero<4>(
+          gather.address(reaches[i], tap),
+          Gather::inside(reaches[i], tap) && cursor.channel < gather.channels.divisor);
     }
     const int y = kInputGrad ? taps_y.first - cursor.y * gather.y.period : cursor.y;
     const int x = kInputGrad ? taps_x.first - cursor.x * gather.x.period : cursor.x;
@@ -136,7 +135,7 @@ bool try_few_outputs(Context& context, const Pass& pass) {
       const Card card = current_card(context);
       const int chunks = ceil_div<int>(pass.source_channels(), kChunkBytes / sizeof(T));
       const int64_t bytes = int64_t{tap_count(layer)} * chunks * pass.output.channels * kChunkBytes;
-      if (bytes > card.shared_bytes / 2) return;
+      if (bytes > kSharedBytesWithoutOptIn) return;
       const Gather gather = make_gather(context, layer, pass.input_grad, pass.source, kPackSize<T>);
       const int64_t jobs = int64_t{ceil_div(gather.cells.pixels, kWarpSize)} * gather.phases();
       const int64_t slots =

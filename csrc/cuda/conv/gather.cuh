@@ -63,14 +63,17 @@ struct Axis {
     return {phase, 0, 0, 0};
   }
 
-  // Two bytes: 128 - the first tap inside the source, and 127 + the first one past it.
+  // Two bytes: 127 + the first tap inside the source, and 128 - the first one past it.
   TR_DEVICE uint32_t bounds(int start, int size, int count) const {
     const auto taps_below = [&](int limit) {
       return min(spacing.quotient(max(limit - start, 0) + spacing.divisor - 1), count);
     };
-    return (128 - taps_below(0)) | (127 + taps_below(size)) << 8;
+    return (127 + taps_below(0)) | (128 - taps_below(size)) << 8;
   }
 };
+
+// Added to pixel numbers, so that one in the padding left of the first pixel is still unsigned.
+constexpr uint32_t kPixelBias = kMaxSide;
 
 // A row's window.
 struct alignas(16) Reach {
@@ -79,7 +82,7 @@ struct alignas(16) Reach {
   uint32_t bounds;  // Axis::bounds of y and of x.
   int destination;  // The pixel that it writes, or -1.
 
-  TR_DEVICE static Reach none() { return {0, 0, 0, -1}; }
+  TR_DEVICE static Reach none() { return {0, 0, 0x807f807fu, -1}; }
 };
 
 // A place along the flattened (tap y, tap x, channel) axis.
@@ -101,7 +104,7 @@ struct Cursor {
 
 // What a cursor adds to any row's Reach.
 struct Tap {
-  uint32_t code;  // Leaves the top bit of all four bytes of `bounds` set if the tap is inside.
+  uint32_t code;  // Sets the top bit of a byte of `bounds` if the tap is outside.
   uint32_t rows;
   uintptr_t address;
 };
@@ -110,8 +113,8 @@ struct Gather {
   Geometry source, cells;
   const Image* destination;
   Axis y, x;
-  uintptr_t data;
-  int pitch;         // The bytes of a source pixel.
+  uintptr_t data;    // Of pixel -kPixelBias.
+  uint32_t pitch;    // The bytes of a source pixel.
   Divider channels;  // Of one group, as they lie in `data`.
 
   TR_HD int phases() const { return y.phases * x.phases; }
@@ -130,7 +133,7 @@ struct Gather {
     }
     const int top = cell_y * y.scale + taps_y.origin, left = cell_x * x.scale + taps_x.origin;
     const uint32_t width = from.width;
-    return {from.offset + top * width + left, width,
+    return {kPixelBias + from.offset + top * width + left, width,
             y.bounds(top, from.height, taps_y.count) | x.bounds(left, from.width, taps_x.count)
                                                            << 16,
             row};
@@ -140,17 +143,17 @@ struct Gather {
   template <class T>
   TR_DEVICE Tap tap(const Cursor& cursor, int group) const {
     const uint32_t tap_y = min(cursor.y, kMaxGatherKernel), tap_x = cursor.x;
-    const int64_t column = int64_t{cursor.x * x.spacing.divisor} * pitch;
-    return {tap_y * (1u - (1u << 8)) + tap_x * ((1u << 16) - (1u << 24)), tap_y * y.spacing.divisor,
+    const uint64_t column = uint64_t{tap_x * x.spacing.divisor} * pitch;
+    return {tap_y * 0xffu + tap_x * 0xff0000u, tap_y * y.spacing.divisor,
             data + column + (group * channels.divisor + cursor.channel) * unsigned{sizeof(T)}};
   }
 
   TR_DEVICE static bool inside(const Reach& reach, const Tap& tap) {
-    return (~(reach.bounds + tap.code) & 0x80808080u) == 0;
+    return ((reach.bounds + tap.code) & 0x80808080u) == 0;
   }
 
   TR_DEVICE uintptr_t address(const Reach& reach, const Tap& tap) const {
-    return tap.address + int64_t{static_cast<int>(reach.pixel + tap.rows * reach.width)} * pitch;
+    return tap.address + uint64_t{reach.pixel + tap.rows * reach.width} * pitch;
   }
 };
 

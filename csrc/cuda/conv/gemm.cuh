@@ -36,6 +36,12 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
   using RightLoader = std::conditional_t<kInputGrad, ReversedFilterLoader<Right, Copy, kThreads>,
                                          FilterLoader<Right, Copy, kThreads>>;
   const Gather& gather = p.gather;
+  Output output = p.output;
+  if constexpr (kInputGrad) {  // As the host has them; saying so drops their code.
+    output.residual = nullptr;
+    output.activation = Activation::kNone;
+    output.pooled = false;
+  }
 
   // Blocks that read the same pixels are neighbours, so that they meet in L2.
   const int past_columns = p.column_tiles.quotient(blockIdx.x);
@@ -55,13 +61,13 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
     if (row < gather.cells.pixels) {
       const int image = gather.cells.find(row);
       reach = gather.reach<kInputGrad>(image, row, taps_y, taps_x);
-      if (p.output.pooled) reach.destination = image;
+      if (output.pooled) reach.destination = image;
     }
     table.store(index, reach);
   }
   sync_block();
 
-  WindowLoader<Left, Copy, kThreads> left(gather, taps_x, table);
+  WindowLoader<Left, Copy, kThreads, kInputGrad ? 4 : 8> left(gather, taps_x, table);
   RightLoader right(gather, p.filters, taps_y, taps_x, group, column);
   Sums<Accumulator<T>, Tile> sums;
   const int steps = ceil_div(taps_y.count * taps_x.count * gather.channels.divisor, kDepth);
@@ -69,7 +75,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
     left.fetch(gather, group, stage);
     right.fetch(gather, p.filters, stage + Left::kBytes);
   });
-  Epilogue<T, Tile>(p.output, table, first_row, group, column).write(sums, p.packed);
+  Epilogue<T, Tile>(output, table, first_row, group, column).write(sums, p.packed);
 }
 
 template <Kind kKind, class Cores, class Choices>
@@ -109,7 +115,7 @@ using Tile128x128 = Tiling<128, 128, 64, 64, 64, 4, 2>;
 using Tile256x64 = Tiling<256, 64, 64, 64, 64, 3, 2>;
 using Tile128x64 = Tiling<128, 64, 64, 64, 32, 4, 3>;
 using Tile64x64 = Tiling<64, 64, 128, 32, 32, 3, 3>;
-using Tile128x32 = Tiling<128, 32, 64, 32, 32, 3, 4>;
+using Tile128x32 = Tiling<128, 32, 64, 32, 32, 3, 3>;
 
 template <Kind kKind>
 void run_general_gemm(Context& context, const Pass& pass) {
@@ -118,7 +124,7 @@ void run_general_gemm(Context& context, const Pass& pass) {
     if constexpr (sizeof(typename Cores::Element) == 2) {
       run(Tiles<Tile256x128, Tile128x128, Tile256x64, Tile128x64, Tile64x64, Tile128x32>{});
     } else if constexpr (std::is_same_v<Cores, TensorCores<float>>) {
-      run(Tiles<Tile128x128, Tile128x64, Tile64x64, Tile128x32>{});
+      run(Tiles<Tile128x128, Tiling<128, 64, 64, 64, 32, 4, 2>, Tile64x64, Tile128x32>{});
     } else if constexpr (std::is_same_v<Cores, PlainCores<float>>) {
       run(Tiles<Tiling<128, 64, 64, 64, 32, 3, 2>, Tiling<128, 32, 64, 32, 32, 3, 3>>{});
     } else {

@@ -73,21 +73,29 @@ struct Walk {
   }
 };
 
-// The left operand of the forward pass and the input gradient: fixed pixels, moving taps.
-template <class Layout, class Unit, int kThreads>
+// The left operand of the forward pass and the input gradient: fixed pixels, moving taps. A thread
+// keeps up to kMostKept windows in registers; with more, it reads them from the table at each step.
+template <class Layout, class Unit, int kThreads, int kMostKept>
 struct WindowLoader {
   using T = typename Unit::Element;
   using Mine = Share<Layout, Unit, kThreads>;
+  static constexpr bool kKeeps = Mine::kRows <= kMostKept;
   Walk<Layout::kRowBytes / sizeof(T)> walk;
+  Shared<Reach> table;
   Reach reaches[Mine::kRows];
 
-  TR_DEVICE WindowLoader(const Gather& gather, const Taps& x, Shared<Reach> table)
-      : walk(gather, x, Mine::element()) {
+  TR_DEVICE WindowLoader(const Gather& gather, const Taps& x, Shared<Reach> rows)
+      : walk(gather, x, Mine::element()), table(rows) {
+    if (kKeeps) read_table();
+  }
+
+  TR_DEVICE void read_table() {
 #pragma unroll
     for (int i = 0; i < Mine::kRows; ++i) reaches[i] = table.load(Mine::row() + i * Mine::kRowStep);
   }
 
   TR_DEVICE void fetch(const Gather& gather, int group, int base) {
+    if (!kKeeps) read_table();
     const Tap tap = gather.tap<T>(walk.cursor, group);
 #pragma unroll
     for (int i = 0; i < Mine::kRows; ++i) {
@@ -102,7 +110,7 @@ struct WindowLoader {
 struct Filters {
   uintptr_t data;
   int outputs, inputs;  // Of one group.
-  int depth;            // Taps times inputs.
+  uint32_t depth;       // Taps times inputs.
 };
 
 // The right operand of the forward pass: each output channel's filter is a row.
@@ -153,7 +161,7 @@ struct ReversedFilterLoader {
     // Unsigned, since a cursor past the end may overflow; nothing is read there.
     const uint32_t taps_back =
         y * (1u * gather.y.period * gather.x.window.kernel) + x * (1u * gather.x.period);
-    const int64_t element = int64_t{channel} * filters.depth - taps_back * filters.inputs;
+    const uint64_t element = uint64_t{1u * channel} * filters.depth - taps_back * filters.inputs;
     Mine::copy(base, first_tap + element * sizeof(T), int64_t{filters.depth} * sizeof(T),
                y < taps_y ? Mine::kRows : 0, elements);
     walk.advance(gather);

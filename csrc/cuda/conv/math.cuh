@@ -23,22 +23,30 @@ struct TensorCores {
     TR_DEVICE static int far_half(int w) { return kSide == Side::kLeft ? w % 2 : w / 2; }
     TR_DEVICE static int deep_half(int w) { return kSide == Side::kLeft ? w / 2 : w % 2; }
 
-    template <class Layout>
-    TR_DEVICE void load(int base, int first, int slice) {
+    // The warp's share is kExtent rows or columns from `warp_first` on, and this is at `first` in
+    // it.
+    template <class Layout, int kExtent>
+    TR_DEVICE void load(int base, int warp_first, int first, int slice) {
       const int lane = threadIdx.x % kWarpSize;
       const int far = 8 * far_half(lane / 8), deep = deep_half(lane / 8);
+      const auto across = [&](int row, int near, int further) {
+        if ((kExtent & (kExtent - 1)) != 0) near += further, further = 0;
+        return Layout::shifted(base + Layout::offset(row, (warp_first + near) * sizeof(T)),
+                               further * sizeof(T));
+      };
       if constexpr (Layout::kAlongDepth) {
-        const int piece = Layout::offset(far + lane % 8, slice * kSliceBytes + 16 * deep);
-        load_matrices<false>(words, base + first * Layout::kPitch + piece);
+        const int piece =
+            Layout::offset(warp_first + far + lane % 8, slice * kSliceBytes + 16 * deep);
+        load_matrices<false>(words, base + piece + first * Layout::kPitch);
       } else if constexpr (sizeof(T) == 2) {
-        const int piece = Layout::offset(8 * deep + lane % 8, (first + far) * 2);
-        load_matrices<true>(words, base + slice * 16 * Layout::kPitch + piece);
+        load_matrices<true>(words,
+                            across(8 * deep + lane % 8, far, first) + slice * 16 * Layout::kPitch);
       } else {
 #pragma unroll
         for (int w = 0; w < 4; ++w) {
-          const int word = Layout::offset(lane % 4, (first + 8 * far_half(w) + lane / 4) * 4);
           const int rows = slice * 8 + 4 * deep_half(w);  // This swizzle repeats every 4 rows.
-          words[w] = load_shared<uint32_t>(base + rows * Layout::kPitch + word);
+          words[w] = load_shared<uint32_t>(across(lane % 4, lane / 4, first + 8 * far_half(w)) +
+                                           rows * Layout::kPitch);
         }
       }
     }
@@ -70,12 +78,12 @@ struct PlainCores {
     static constexpr int kCount = kSide == Side::kLeft ? 2 : 4;
     Pack<T, kSlice> lines[kCount];
 
-    template <class Layout>
-    TR_DEVICE void load(int base, int first, int slice) {
+    template <class Layout, int>
+    TR_DEVICE void load(int base, int warp_first, int first, int slice) {
       const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const int near = kSide == Side::kLeft ? lane / 4 : lane % 4 * 2 + i % 2;
+        const int near = warp_first + (kSide == Side::kLeft ? lane / 4 : lane % 4 * 2 + i % 2);
         const int far = first + 8 * (kSide == Side::kLeft ? i : i / 2);
         if constexpr (Layout::kAlongDepth) {
           lines[i] = load_shared<Pack<T, kSlice>>(base + far * Layout::kPitch +
@@ -121,18 +129,34 @@ TR_DEVICE void accumulate(Cores, Sums<A, Tile>& sums, int steps, const Fetch& fe
   constexpr int kDown = Tile::kWarpRows / 16, kAcross = Tile::kWarpColumns / 16;
   constexpr int kStageBytes = Tile::kStageBytes, kLastStage = (Tile::kStages - 1) * kStageBytes;
   static_assert(kSlices % 2 == 0 && Tile::kStages >= 3);
-  typename Cores::template Fragment<Side::kLeft> a[2][kDown];
-  typename Cores::template Fragment<Side::kRight> b[2][kAcross];
+  typename Cores::template Fragment<Side::kLeft> a[2][kDown] = {};
+  typename Cores::template Fragment<Side::kRight> b[2][kAcross] = {};
 
   const auto load_slice = [&](int stage, int slice) {
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
-      a[slice % 2][i].template load<Left>(stage, sums.warp_row() + 16 * i, slice);
+      a[slice % 2][i].template load<Left, Tile::kWarpRows>(stage, sums.warp_row(), 16 * i, slice);
     }
 #pragma unroll
     for (int j = 0; j < kAcross; ++j) {
-      b[slice % 2][j].template load<Right>(stage + Left::kBytes, sums.warp_column() + 16 * j,
-                                           slice);
+      b[slice % 2][j].template load<Right, Tile::kWarpColumns>(stage + Left::kBytes,
+                                                               sums.warp_column(), 16 * j, slice);
+    }
+  };
+  const auto round_slice = [&](int slice) {
+#pragma unroll
+    for (auto& fragment : a[slice % 2]) fragment.round();
+#pragma unroll
+    for (auto& fragment : b[slice % 2]) fragment.round();
+  };
+  const auto multiply_slice = [&](int slice) {
+#pragma unroll
+    for (int j = 0; j < 2 * kAcross; ++j) {
+#pragma unroll
+      for (int turn = 0; turn < kDown; ++turn) {
+        const int i = j % 2 == 0 ? turn : kDown - 1 - turn;  // Each product reuses an operand.
+        Cores::multiply(sums.blocks[i][j], a[slice % 2][i], b[slice % 2][j / 2], j % 2);
+      }
     }
   };
 
@@ -142,39 +166,30 @@ TR_DEVICE void accumulate(Cores, Sums<A, Tile>& sums, int steps, const Fetch& fe
     commit_copies();
     prepare();
   }
-  wait_copies<Tile::kStages - 2>();
-  sync_block();
+  // A step's last slice is multiplied in the next turn of the loop, where it covers the first loads
+  // after the barrier. Within one turn the assembler would move it ahead of the barrier.
   int reading = 0, writing = kLastStage;
-  load_slice(reading, 0);
-
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
+  for (int step = 0;; ++step) {
+    wait_copies<Tile::kStages - 2>();
+    sync_block();
+    load_slice(reading, 0);
+    round_slice(kSlices - 1);
+    if (step > 0) multiply_slice(kSlices - 1);
+    if (step == steps) break;
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      if (slice == kSlices - 1) {
-        prepare();
-        wait_copies<Tile::kStages - 2>();
-        sync_block();
-        writing = reading;
-        reading = reading == kLastStage ? 0 : reading + kStageBytes;
-      }
-      load_slice(reading, (slice + 1) % kSlices);
-      if (slice == 0) {
+    for (int slice = 1; slice < kSlices; ++slice) {
+      load_slice(reading, slice);
+      if (slice == 1) {
         fetch(writing);
         commit_copies();
       }
-#pragma unroll
-      for (auto& fragment : a[slice % 2]) fragment.round();
-#pragma unroll
-      for (int j = 0; j < 2 * kAcross; ++j) {
-        if (j % 2 == 0) b[slice % 2][j / 2].round();
-#pragma unroll
-        for (int turn = 0; turn < kDown; ++turn) {
-          const int i = j % 2 == 0 ? turn : kDown - 1 - turn;  // Each product reuses an operand.
-          Cores::multiply(sums.blocks[i][j], a[slice % 2][i], b[slice % 2][j / 2], j % 2);
-        }
-      }
+      round_slice(slice - 1);
+      multiply_slice(slice - 1);
     }
+    prepare();
+    writing = reading;
+    reading = reading == kLastStage ? 0 : reading + kStageBytes;
   }
   wait_copies<0>();
   sync_block();

@@ -6,10 +6,11 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A block takes kThreads / ways neighbouring totals, and `ways` threads share each one's terms.
+// A block takes kThreads / ways neighbouring totals, at least a sector of them, and `ways` threads
+// share each one's terms.
 int choose_ways(int64_t terms) {
   int ways = 1;
-  while (ways < 32 && terms > 8 * ways) ways *= 2;
+  while (ways < 16 && terms > 8 * ways) ways *= 2;
   return ways;
 }
 

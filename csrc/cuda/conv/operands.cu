@@ -145,8 +145,8 @@ Gather make_gather(Context& context, const ConvLayer& layer, bool input_grad, co
         window.y.stride, "x", window.x.stride, " is too large for the CUDA kernels");
   const Pixels pixels = align_pixels(context, layer, source, gather.source.pixels,
                                      input_grad ? layer.out_channels : layer.in_channels, unit);
-  gather.data = pixels.data;
   gather.pitch = pixels.channels * layer.groups * element_bytes(layer.dtype);
+  gather.data = pixels.data - uint64_t{kPixelBias} * gather.pitch;
   gather.channels = Divider(pixels.channels);
   return gather;
 }

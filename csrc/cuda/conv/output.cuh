@@ -3,6 +3,7 @@
 
 #include "common/activation.h"
 #include "cuda/device.cuh"
+#include "cuda/ptx.cuh"
 
 namespace torchragged::conv {
 
@@ -33,12 +34,42 @@ TR_DEVICE Pack<A, kCount> activate_pack(Pack<A, kCount> values, Activation activ
   return values;
 }
 
-template <class To, class From, int kCount>
-TR_DEVICE Pack<To, kCount> convert_pack(Pack<From, kCount> from) {
-  Pack<To, kCount> to;
+// Elements as they wait in registers. As 16-bit values they would each be given a register.
+template <class T, int kCount>
+struct Stored {
+  using A = Accumulator<T>;
+  static constexpr int kWords = kCount * sizeof(T) / 4;
+  Pack<uint32_t, kWords> words;
+
+  TR_DEVICE void load(uintptr_t address, bool valid, Site site = Site::current()) {
+    words = load_or_zero<kWords>(address, valid, site);
+  }
+
+  TR_DEVICE Pack<A, kCount> widen() const {
+    Pack<A, kCount> values;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) to[i] = static_cast<To>(from[i]);
-  return to;
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (std::is_same_v<T, BFloat16>) {
+        values[i] = bit_cast<float>(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+      } else {
+        values[i] = static_cast<A>(bit_cast<Pack<T, kCount>>(words)[i]);
+      }
+    }
+    return values;
+  }
+};
+
+template <class T, class A, int kCount>
+TR_DEVICE void store_narrowed(T* address, const Pack<A, kCount>& values,
+                              Site site = Site::current()) {
+  if constexpr (sizeof(T) == 2) {
+    Pack<uint32_t, kCount / 2> words;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) words[i / 2] = narrow_pair<T>(values[i], values[i + 1]);
+    store_pack(reinterpret_cast<uint32_t*>(address), words, site);
+  } else {
+    store_pack(address, values, site);
+  }
 }
 
 template <class A, int kCount>

@@ -44,6 +44,12 @@ struct Operand {
                                                             : row % 8;
     return byte / kPitch * kPanelBytes + row * kPitch + (byte % kPitch ^ twist * 16);
   }
+
+  // The same row, `bytes` further on, which must share no bit with the byte that `offset` is of.
+  // Applied after the stage is added, this spares a register for each such place.
+  TR_DEVICE static int shifted(int offset, int bytes) {
+    return (offset ^ bytes % kPitch) + bytes / kPitch * kPanelBytes;
+  }
 };
 
 // A thread's sums: 16x8 blocks of its warp's share, laid out as mma.sync leaves them.
@@ -61,17 +67,18 @@ struct Sums {
     return threadIdx.x / kWarpSize % kWarpsAcross * Tile::kWarpColumns;
   }
 
-  // Calls visit(row, column, pair) for each two neighbours in a row of the tile.
+  TR_DEVICE static int row() { return warp_row() + threadIdx.x % kWarpSize / 4; }
+  TR_DEVICE static int column() { return warp_column() + threadIdx.x % 4 * 2; }
+
+  // Calls visit(down, right, pair) for each two neighbours, that far from row() and column().
   template <class Visit>
   TR_DEVICE void for_each_pair(const Visit& visit) const {
-    const int row = warp_row() + threadIdx.x % kWarpSize / 4;
-    const int column = warp_column() + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 2 * kDown; ++i) {
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
         const A* pair = &blocks[i / 2][j][i % 2 * 2];
-        visit(row + 8 * i, column + 8 * j, Pack<A, 2>{pair[0], pair[1]});
+        visit(8 * i, 8 * j, Pack<A, 2>{pair[0], pair[1]});
       }
     }
   }

@@ -103,12 +103,13 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
   accumulate<Left, Right>(Cores{}, sums, ceil_div(pixels, kDepth), fetch,
                           [&] { right.prepare(p.gather); });
 
-  const int64_t top = (int64_t{blockIdx.y} * p.groups + group) * p.rows + first_row;
-  A* corner = static_cast<A*>(p.partials) + top * p.columns + first_column;
-  sums.for_each_pair([&](int row, int column, Pack<A, 2> pair) {
-    if (row < p.rows - first_row && column < p.columns - first_column) {
-      store_pack(corner + int64_t{row} * p.columns + column, pair);
-    }
+  const int row = first_row + sums.row(), column = first_column + sums.column();
+  const int rows_left = p.rows - row, columns_left = p.columns - column;
+  const int64_t corner =
+      ((int64_t{blockIdx.y} * p.groups + group) * p.rows + row) * p.columns + column;
+  sums.for_each_pair([&](int below, int beside, Pack<A, 2> pair) {
+    A* line = static_cast<A*>(p.partials) + corner + int64_t{below} * p.columns;
+    if (below < rows_left && beside < columns_left) store_pack(line + beside, pair);
   });
 }
 

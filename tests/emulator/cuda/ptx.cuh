@@ -1,7 +1,7 @@
 // Stands in for csrc/cuda/ptx.cuh, which documents these functions.
 #pragma once
 
-#include "cuda/platform.cuh"
+#include "cuda/device.cuh"
 
 namespace torchragged {
 
@@ -15,17 +15,20 @@ constexpr Dtype kDtypeOf = std::is_same_v<T, Half>       ? Dtype::kFloat16
 inline uint32_t shared_address(int offset) { return emulator::kSharedBase + offset; }
 
 // The source is read here, where AddressSanitizer sees it.
+template <int kWords>
+TR_DEVICE_CALL Pack<uint32_t, kWords> load_or_zero(uintptr_t source, bool valid,
+                                                   Site site = Site::current()) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the instruction takes a number.
+  const auto* address = reinterpret_cast<const Pack<uint32_t, kWords>*>(valid ? source : 0);
+  emulator::touch_global(address, valid ? sizeof(*address) : 0, site);
+  return valid ? *address : Pack<uint32_t, kWords>{};
+}
+
 template <int kBytes, bool kThroughL1>
 TR_DEVICE_CALL void copy_async(int offset, uintptr_t source, bool valid,
                                Site site = Site::current()) {
-  struct {
-    char bytes[kBytes];
-  } data{};
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): the instruction takes a number.
-  const auto* address = reinterpret_cast<const decltype(data)*>(valid ? source : 0);
-  emulator::touch_global(address, valid ? kBytes : 0, site);
-  if (valid) data = *address;
-  emulator::start_copy(offset, &data, kBytes, site);
+  const auto words = load_or_zero<kBytes / 4>(source, valid, site);
+  emulator::start_copy(offset, &words, kBytes, site);
 }
 
 inline void commit_copies() { emulator::commit_copies(); }
@@ -44,6 +47,11 @@ void load_matrices(uint32_t (&to)[4], int offset, Site site = Site::current()) {
 inline uint32_t round_to_tf32(uint32_t bits) {
   const bool is_nan = (bits & 0x7fffffffu) > 0x7f800000u;
   return (is_nan ? 0x7fffffffu : bits + 0x1000u) & ~0x1fffu;
+}
+
+template <class T>
+uint32_t narrow_pair(float low, float high) {
+  return T(low).bits | uint32_t{T(high).bits} << 16;
 }
 
 template <class T>
