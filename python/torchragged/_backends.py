@@ -41,3 +41,5 @@ def options(**values: int) -> Iterator[None]:
 
 
 use_defaults()
+# Hopper's kernels are opt-in until they have passed on a card.
+_C.set_option("wgmma", os.environ.get("TORCHRAGGED_WGMMA") == "1")

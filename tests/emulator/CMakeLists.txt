@@ -12,8 +12,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/../../csrc)
 # This folder comes first, so that its cuda/ headers take the place of the real ones.
 include_directories(. ${csrc})
-add_compile_options(-O1 -Wall -Wextra -Wno-unknown-pragmas -fno-strict-aliasing)
-set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+add_compile_options(-O1 -Wall -Wextra -Wno-unknown-pragmas -Wno-psabi -fno-strict-aliasing)
+# The checks left out would triple the build. They guard pointers, as ASan and the machine do.
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all
+  -fno-sanitize=null,alignment,object-size,vptr,pointer-overflow)
 
 file(GLOB machine_sources CONFIGURE_DEPENDS machine/*.cpp)
 add_library(machine OBJECT ${machine_sources})
@@ -26,10 +28,14 @@ function(add_emulated_library name)
   # Kernels touch global memory in their own code, so the machine itself can stay fast. Their
   # stacks go unchecked, which spares telling ASan of each switch; UBSan checks array indices.
   if(SANITIZE)
-    target_compile_options(${name} PRIVATE ${sanitizers} -g1 --param=asan-stack=0)
+    target_compile_options(${name} PRIVATE ${sanitizers} -Og -g1 --param=asan-stack=0
+      --param=asan-instrumentation-with-call-threshold=0)
     target_link_options(${name} PRIVATE ${sanitizers})
   endif()
 endfunction()
+
+add_emulated_library(probe ../cuda/probe.cu)
+add_emulated_library(mistakes ../cuda/mistakes.cu)
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${csrc}/cuda/*.cu)
 # The emulator stands in for the CPU back end, which also packs host images.

@@ -1,7 +1,8 @@
 """Builds the emulator on demand and sends CPU tensors through the CUDA kernels.
 
 Options of the emulated card, for `_backends.options`: `emulator_multiprocessors` (4),
-`emulator_shared_bytes` (227 KB), and `emulator_reversed`, which runs blocks and threads backwards.
+`emulator_shared_bytes` (227 KB), `emulator_reversed`, which runs blocks and threads backwards, and
+`emulator_last_blocks`, which runs only so many blocks at the end of each grid.
 """
 
 import ctypes

@@ -99,7 +99,7 @@ void run_block(int shared_bytes) {
 std::string kernel_name(std::string signature) {
   signature.erase(0, signature.find("kKernel = ") + strlen("kKernel = "));
   signature.erase(signature.find(';'));
-  for (const char* noise : {"torchragged::", "{anonymous}::"}) {
+  for (const char* noise : {"torchragged::", "conv::", "{anonymous}::"}) {
     for (size_t at; (at = signature.find(noise)) != std::string::npos;) {
       signature.erase(at, strlen(noise));
     }
@@ -133,7 +133,9 @@ void run_grid(const Context& context, const char* signature, const LaunchShape& 
   for (int thread = 0; thread < shape.threads; ++thread) fibers[thread].restart(thread_main);
   reset_products();
   begin_traffic(context.option("emulator_recording") != 0, name, shape);
-  for (int64_t turn = 0; turn < x * y * z; ++turn) {
+  const int64_t last_blocks = context.option("emulator_last_blocks");
+  const int64_t first = last_blocks == 0 ? 0 : std::max<int64_t>(x * y * z - last_blocks, 0);
+  for (int64_t turn = first; turn < x * y * z; ++turn) {
     const int64_t block = running.reversed ? x * y * z - 1 - turn : turn;
     blockIdx = {static_cast<unsigned>(block % x), static_cast<unsigned>(block / x % y),
                 static_cast<unsigned>(block / x / y)};

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <map>
-#include <set>
 #include <span>
 #include <tuple>
 #include <vector>
@@ -44,12 +43,16 @@ void count_shared(const Request& request, Record& record) {
   const int lanes = kBanks * kBankBytes / std::max(widest, kBankBytes);
   ++record.shared_requests;
   for (int first = 0; first < kWarpSize; first += lanes) {
-    std::set<uint64_t> words;
-    for (const auto [address, bytes] : std::span(request).subspan(first, lanes)) {
-      for (int at = 0; at < bytes; at += kBankBytes) words.insert((address + at) / kBankBytes);
-    }
     std::array<int, kBanks> depth{};
-    for (const uint64_t word : words) ++depth[word % kBanks];
+    uint64_t words[kBanks][kWarpSize];  // The different words asked of each bank.
+    for (const auto [address, bytes] : std::span(request).subspan(first, lanes)) {
+      for (int at = 0; at < bytes; at += kBankBytes) {
+        const uint64_t word = (address + at) / kBankBytes, bank = word % kBanks;
+        if (std::count(words[bank], words[bank] + depth[bank], word) == 0) {
+          words[bank][depth[bank]++] = word;
+        }
+      }
+    }
     record.bank_conflicts += std::max(std::ranges::max(depth) - 1, 0);
   }
 }
