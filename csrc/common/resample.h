@@ -70,6 +70,9 @@ struct InterpolationAxis {
     return {static_cast<int32_t>(whole) - (kTaps / 2 - 1), lesser(real - whole, A(1))};
   }
 
+  // A tap of weight 0 would spread a NaN, which PyTorch's "bilinear" does not do here.
+  TR_HD bool is_identity() const { return kTaps == 2 && in == out; }
+
   TR_HD int32_t inside(int32_t i) const { return greater(lesser(i, in - 1), 0); }
 
   TR_HD static A weight(int tap, A fraction) {
@@ -82,6 +85,7 @@ struct InterpolationAxis {
 
   template <class Visit>
   TR_HD void sources(int32_t o, Part /*part*/, const Visit& visit) const {
+    if (is_identity()) return visit(o, A(1));
     const Position at = position(o);
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) visit(inside(at.first + tap), weight(tap, at.fraction));
@@ -89,6 +93,10 @@ struct InterpolationAxis {
 
   template <class Visit>
   TR_HD void targets(int32_t i, Part part, const Visit& visit) const {
+    if (is_identity()) {
+      if (part.index == 0) visit(i, A(1));
+      return;
+    }
     const auto reach = [&](int32_t o) { return position(o).first + kTaps - 1; };
     const auto guess = static_cast<float>((A(i) - A(kTaps) / 2 + half) / step - half);
     for (int32_t o = first_reaching(i, guess, out, reach) + part.index; o < out; o += part.count) {

@@ -20,11 +20,12 @@ struct Plan {
     const int64_t room = kBlockBytes / sizeof(A) / taps;
     const int64_t widest = depthwise ? 1024 : taps == 1 ? 256 : 128;
     // Neighbouring groups share cache lines and pages, so a block takes several where it can.
-    const int64_t groups =
-        columns == pass.outputs ? std::min(room / pass.inputs, widest) / columns : 1;
-    blocks = {Split::by_size(pass.groups, groups, depthwise ? kLanes<A> : 1),
-              Split::by_size(pass.inputs, std::min<int64_t>(room / std::min(columns, widest), 512),
-                             2 * kRowUnit),
+    // Its channels must be one run, so it then takes all of their inputs.
+    const Split inputs = Split::by_size(
+        pass.inputs, std::min<int64_t>(room / std::min(columns, widest), 512), 2 * kRowUnit);
+    const bool whole_groups = columns == pass.outputs && inputs.pieces() == 1;
+    const int64_t groups = whole_groups ? std::min(room / pass.inputs, widest) / columns : 1;
+    blocks = {Split::by_size(pass.groups, groups, depthwise ? kLanes<A> : 1), inputs,
               Split::by_size(pass.outputs, widest, kPanelWidth<A>)};
     // A narrow 1x1 layer waits for memory; a wide one, for a cache that its long rows crowd.
     streams =

@@ -75,12 +75,13 @@ inline int64_t useful_threads(const Context& context, double multiplications) {
 }
 
 // Cuts the `total` rows that each of a weight gradient's blocks sums over. Every part costs a
-// block of partial sums, so beyond an equal share for each thread, it gets `ample` rows or more.
+// block of partial sums, so beyond a job for each thread, it gets `ample` rows or more.
 inline Split split_sum(int64_t total, int64_t ample, int64_t blocks, int64_t threads) {
   if (threads == 1 || blocks >= 8 * threads) return {total, 1};
   const int64_t even = threads / std::gcd(threads, blocks);
   const int64_t wanted = std::min(total / ample, ceil_div(8 * threads, blocks));
-  return {total, std::max<int64_t>(wanted / even, 1) * even};
+  if (wanted < even) return {total, std::max(wanted, ceil_div(threads, blocks))};
+  return {total, wanted / even * even};
 }
 
 // Gives each thread a Worker(plan, arena) and a run of neighbouring jobs, which share their data.

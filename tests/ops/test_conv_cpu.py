@@ -96,6 +96,7 @@ DIRECT = {
     "many blocks, channels last": Layer(144, 272, channels_last=True, sizes=FEW),
     "compact rows": Layer(128, 128, stride=(2, 2), sizes=MIXED),
     "wide 1x1": pointwise(640, 300, sizes=FEW),
+    "wide groups with few outputs": pointwise(2048, 32, groups=2, sizes=FEW),
     "narrow 1x1": pointwise(24, 72, activation="hardswish", sizes=MIXED),
     "gaps between strides": pointwise(40, 20, stride=(2, 3), sizes=MIXED),
     "stride shares a factor with dilation": Layer(17, 9, (3, 3), (4, 2), (2, 2), (2,) * 4),
@@ -253,3 +254,16 @@ def test_nothing_is_read_outside_the_operands(backend, layer, after):
     case.tensors = [against_unreadable_page(t, after) for t in case.tensors]
     for path in PATHS:
         check(case, expected, path, [1])
+
+
+@on_each_instruction_set
+@pytest.mark.parametrize("seed", range(12))
+def test_random_wide_groups(backend, seed):
+    """Blocks split both the groups and each group's channels."""
+    rng = random.Random(seed)
+    groups, kernel = rng.randint(2, 4), rng.choice([1, 1, 2])
+    channels = [rng.choice([520, 530, 600, 1030]), rng.choice([1, 4, 8, 16, 32])]
+    inputs, outputs = (groups * count for count in channels[:: rng.choice([1, 1, -1])])
+    layer = Layer(inputs, outputs, (kernel,) * 2, groups=groups, sizes=[(3, 3), (1, 2)])
+    case = make_case(layer)
+    check(case, case.alone(), "direct", [rng.choice([1, 2, 16])])

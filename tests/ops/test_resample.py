@@ -238,3 +238,13 @@ def test_bad_arguments():
     ]:
         with pytest.raises((RuntimeError, ValueError), match=message):
             call()
+
+
+@pytest.mark.parametrize("size", [(5, 5), (5, 10), (3, 5)])
+def test_bilinear_keeps_a_nan_in_place_along_a_side_that_stays(backend, size):
+    image = torch.randn(1, 5, 5)
+    image[0, 2, 2] = torch.nan
+    expected = [F.interpolate(image[None].double(), size, mode="bilinear")[0]]
+    x = pack([image]).to(backend.device)
+    actual = resample.resize(x, *geometry([image], expected), "bilinear", False, None)
+    assert_close(actual, pack(expected))
