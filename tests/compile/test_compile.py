@@ -52,6 +52,10 @@ def loss_of(model, x, target):
 def check_one_graph(model, backend, fullgraph, least=4, batches=20, tolerance=1e-9, graphs=1):
     counter, twin, rng = CompileCounterWithBackend(backend), copy.deepcopy(model), random.Random(0)
     compiled = torch.compile(loss_of, backend=counter, fullgraph=fullgraph)
+    for layer in twin.modules():
+        if backend == "inductor" and isinstance(layer, nn.Hardsigmoid):
+            # torch's eager gradient has its 1/6 in float32, also for float64. Inductor's is exact.
+            layer.forward = lambda x: F.relu6(x + 3) / 6
     dtype = next(model.parameters()).dtype
     for _ in range(batches):
         sizes = [[least + rng.randint(0, 9) for _ in "hw"] for _ in range(rng.randint(2, 5))]
