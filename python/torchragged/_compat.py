@@ -34,6 +34,19 @@ def in_forward_ad() -> bool:
     return getattr(forward_ad, "_current_level", -1) >= 0
 
 
+def convert_together(module: torch.nn.Module, companion: torch.nn.Module) -> None:
+    """Has `.to()` and its kin on a module also convert one that is not among its children.
+
+    They all go through `Module._apply`, which has no public hook.
+    """
+    vars(module)["_apply"] = functools.partial(_apply_to_both, module, companion)
+
+
+def _apply_to_both(module: Any, companion: Any, *args: Any, **kwargs: Any) -> Any:
+    companion._apply(*args, **kwargs)
+    return type(module)._apply(module, *args, **kwargs)
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Tracing through a module would drop its hooks, and torch has no public way to ask."""
     return any(value for name, value in vars(module).items() if name.startswith("_forward_"))

@@ -70,8 +70,9 @@ def test_other_models_keep_their_outputs(name):
 def test_convolution_activation_and_pooling_are_one_kernel(backend):
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
     fused = check_fused(model, backend.device, [(9, 4), (30, 17)]).to(backend.device)
+    x = batch(channels=3).to(backend.device)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        fused(batch(channels=3).to(backend.device))
+        fused(x)
     ops = [event.name for event in profile.events() if event.name.startswith("torchragged")]
     assert ops == ["torchragged::conv2d_avg_pool"]
 
@@ -130,6 +131,34 @@ def branches_and_reaches_inside(m, x):
     return m.stack(x) + m.stack[0](x) if x.dim() == 4 else x
 
 
+def runs_the_children_of_a_child(m, x):
+    for layer in m.stack.children():
+        x = layer(x)
+    return m.stack(x) if isinstance(m.stack, nn.Sequential) else x
+
+
+def adds_to_a_copy_of_a_size(m, x):
+    channels = more = x.shape[1]
+    more += 1
+    return m.conv(x).relu() * channels + more
+
+
+def writes_to_a_new_tensor(m, x):
+    total = torch.zeros(3, dtype=torch.float64)
+    total += m.norm.running_var
+    return m.conv(x).relu() * total.view(3, 1, 1)
+
+
+def asks_for_a_type_in_a_helper(m, x):
+    return m.conv(x).relu() * (2 if isinstance(x, torch.Tensor) else 3)
+
+
+def raises_to_a_power_in_place(m, x):
+    y = kept = m.conv(x).relu()
+    y **= 2
+    return kept
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -139,10 +168,29 @@ def branches_and_reaches_inside(m, x):
         shared_layers,
         broadcast_residual,
         branches_and_reaches_inside,
+        runs_the_children_of_a_child,
+        adds_to_a_copy_of_a_size,
+        writes_to_a_new_tensor,
+        asks_for_a_type_in_a_helper,
+        raises_to_a_power_in_place,
     ],
 )
 def test_awkward_models_keep_their_outputs(body):
     check_fused(Custom(body))
+
+
+def test_fused_parts_of_an_untraceable_model_pickle_convert_and_compile():
+    model, x = enliven(Custom(branches_and_reaches_inside)), batch(channels=3)
+    fused = pickle.loads(pickle.dumps(torchragged.fuse(model))).double()
+    assert count(fused.stack.forward, torchragged.nn.Conv2d) == 1
+    expected = model.double()(x).values()
+    assert_close(fused(x).values(), expected, 1e-5)  # The weights were folded in float32.
+    assert_close(torch.compile(fused, backend="eager", fullgraph=True)(x).values(), expected, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:input's size")
+def test_instance_norm_follows_the_channels_of_its_input():
+    check_fused(nn.Sequential(nn.Conv2d(3, 6, 1), nn.InstanceNorm2d(3), nn.ReLU()))
 
 
 def test_hooks_and_optional_arguments_survive():

@@ -3,15 +3,15 @@
 import copy
 import inspect
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from torchragged.nn.layers import Conv2d, PooledConv2d, SampleNorm
-from torchragged.nn.tracing import AUGMENTED, trace
+from torchragged import _compat
+from torchragged.nn.layers import Conv2d, InstanceNorm, PooledConv2d, SampleNorm
+from torchragged.nn.tracing import augmented, trace
 
 _ACTIVATIONS = {
     F.relu: "relu",
@@ -57,39 +57,13 @@ def _fuse(module: nn.Module) -> nn.Module:
 
 
 def _fuse_children(parent: nn.Module) -> None:
-    for name, child in list(parent.named_children()):
-        if next(child.children(), None) is not None and not isinstance(child, _Part):
+    for child in parent.children():
+        if next(child.children(), None) is not None:
             fused = _fuse(child)
             if fused is not child:
-                setattr(parent, name, _Part(fused, child).eval())
-
-
-class _Part(nn.Module):
-    """A fused submodule of a parent that could not be traced, and so may do more than call it."""
-
-    def __init__(self, fused: nn.Module, original: nn.Module) -> None:
-        super().__init__()
-        self.fused_part, self.original_part = fused, original
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.fused_part(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("fused_part", "original_part"):
-            return super().__getattr__(name)
-        return getattr(self.original_part, name)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.original_part)  # type: ignore[call-overload]
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.original_part[index]  # type: ignore[index]
-
-    def __len__(self) -> int:
-        return len(self.original_part)  # type: ignore[arg-type]
-
-    def __bool__(self) -> bool:
-        return bool(self.original_part)
+                # The parent may look at the child's type and contents, so only its call changes.
+                vars(child)["forward"] = fused.eval()
+                _compat.convert_together(child, fused)
 
 
 def _is_call(node: fx.Node | None, *targets: Any) -> bool:
@@ -111,7 +85,7 @@ class _Rewriter:
         for node in list(self.graph.nodes):
             if _is_call(node, torch.conv2d) and node.args:
                 self._fuse_convolution(node)
-            elif _is_call(node, F.group_norm):
+            elif _is_call(node, F.group_norm, F.instance_norm):
                 self._fuse_norm(node)
         for node in list(self.graph.nodes):
             if node.op == "get_attr" and not node.users:
@@ -162,7 +136,8 @@ class _Rewriter:
 
     def _take_residual(self, chain: list[fx.Node]) -> fx.Node | None:
         last, user = chain[-1], _only_user(chain[-1])
-        if not _is_call(user, operator.add, operator.iadd, torch.add, "add", "add_") or user.kwargs:
+        adds = _is_call(user, operator.add, torch.add, "add", "add_") and not user.kwargs
+        if not adds and not (_is_call(user, augmented) and user.kwargs["name"] == "iadd"):
             return None
         others = [operand for operand in user.args if operand is not last]
         writes_other = user.args[0] is not last and self._may_write(user)
@@ -185,7 +160,7 @@ class _Rewriter:
                 not known or getattr(layer, "inplace", False) or any(True for _ in layer.children())
             )
         name = getattr(node.target, "__name__", str(node.target))
-        writes = name.endswith("_") or name == "setitem" or node.target in AUGMENTED
+        writes = name.endswith("_") or name == "setitem" or node.target is augmented
         return node.op != "get_attr" and (
             writes or "out" in node.kwargs or bool(node.kwargs.get("inplace"))
         )
@@ -238,9 +213,13 @@ class _Rewriter:
         activation = self._take_activation(chain)
         if norm is None or activation is None:
             return
-        groups, weight = norm["num_groups"], norm["weight"]
+        if norm.get("running_mean") is not None or not norm.get("use_input_stats", True):
+            return
+        weight = norm["weight"]
+        groups = norm.get("num_groups", 1 if weight is None else len(weight))
         channels = groups if weight is None else len(weight)
-        layer = SampleNorm(groups, channels, norm["eps"], activation=activation, device="meta")
+        kind = SampleNorm if node.target is F.group_norm else InstanceNorm
+        layer = kind(groups, channels, norm["eps"], activation=activation, device="meta")
         self._replace(chain, node, _holding(layer, weight, norm["bias"]), None)
 
     def _replace(

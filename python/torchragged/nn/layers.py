@@ -82,3 +82,12 @@ class SampleNorm(torch.nn.GroupNorm):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"
+
+
+class InstanceNorm(SampleNorm):
+    """For `fuse`: a group for each channel of the input, however many it has."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.sample_norm(
+            input, input.size(1), self.weight, self.bias, self.eps, activation=self.activation
+        )

@@ -1,9 +1,12 @@
 """Traces a model down to functional calls, as far as that is sure to keep its meaning."""
 
 import dis
+import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Container
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -28,28 +31,61 @@ _OPENED = (
 _DROPOUTS = (nn.Dropout, nn.Dropout2d)
 # A trace forgets stores and `with` blocks, and answers questions about types wrongly.
 _LOST_INSTRUCTIONS = {"STORE_ATTR", "STORE_GLOBAL", "BEFORE_WITH", "SETUP_WITH", "LOAD_SPECIAL"}
-_LOST_NAMES = {"isinstance", "is_tensor", "hasattr", "is_grad_enabled", "rand", "randn", "random"}
+_LOST_NAMES = {"isinstance", "is_tensor", "hasattr", "is_grad_enabled", "is_autocast_enabled"}
+_LOST_NAMES |= {"rand", "randint", "randn", "random"}
+_TRUSTED_PACKAGES = {"torch", "torchragged", *sys.stdlib_module_names} - {"__main__"}
 
 
 class _Proxy(fx.Proxy):
     """Records `a += b` as the write that it is."""
 
 
-def _record(op: Callable[[Any, Any], Any]) -> Callable[[fx.Proxy, Any], fx.Proxy]:
-    return lambda self, other: self.tracer.create_proxy("call_function", op, (self, other), {})
+def augmented(target: Any, operand: Any, *, name: str) -> Any:
+    """fx would print `operator.iadd` as `a += b`, which changes a number for its other users."""
+    return getattr(operator, name)(target, operand)
 
 
-AUGMENTED = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
-for _op in AUGMENTED:
-    setattr(_Proxy, f"__{_op.__name__}__", _record(_op))
+def _record(name: str) -> Callable[[fx.Proxy, Any], fx.Proxy]:
+    return lambda *operands: operands[0].tracer.create_proxy(
+        "call_function", augmented, operands, {"name": name}
+    )
+
+
+for _name in (
+    "iadd",
+    "iand",
+    "ifloordiv",
+    "imod",
+    "imul",
+    "ior",
+    "ipow",
+    "isub",
+    "itruediv",
+    "ixor",
+):
+    setattr(_Proxy, f"__{_name}__", _record(_name))
+
+
+@functools.lru_cache(maxsize=1024)
+def _keeps_its_meaning(code: CodeType) -> bool:
+    instructions = {instruction.opname for instruction in dis.get_instructions(code)}
+    return not (instructions & _LOST_INSTRUCTIONS or _LOST_NAMES & set(code.co_names))
 
 
 def _is_traceable(module: nn.Module) -> bool:
     forward = module.forward
     if _compat.has_hooks(module) or "forward" in vars(module) or not hasattr(forward, "__code__"):
         return False
-    instructions = {instruction.opname for instruction in dis.get_instructions(forward)}
-    return not (instructions & _LOST_INSTRUCTIONS or _LOST_NAMES & set(forward.__code__.co_names))
+    return _keeps_its_meaning(forward.__code__)
+
+
+def _watch_calls(frame: FrameType, event: str, _: Any) -> None:
+    """Holds the functions that a `forward` calls to the same rule, torch's decorators included."""
+    if event == "call":
+        code, package = frame.f_code, frame.f_globals.get("__name__", "").partition(".")[0]
+        trusted = package in _TRUSTED_PACKAGES and not code.co_name.startswith("decorate_")
+        if not trusted and not _keeps_its_meaning(code):
+            raise fx.proxy.TraceError(f"a trace would change the meaning of {code.co_name}")
 
 
 class _Tracer(fx.Tracer):
@@ -63,13 +99,19 @@ class _Tracer(fx.Tracer):
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
 
+    def create_arg(self, a: Any) -> Any:
+        # The graph would keep one such tensor for all calls, along with what they write to it.
+        if type(a) is torch.Tensor and a not in self.tensor_attrs:
+            raise fx.proxy.TraceError("forward makes a tensor that does not depend on its input")
+        return super().create_arg(a)
+
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if m in self.opaque or not _is_traceable(m) or type(m).__module__.startswith("torchragged"):
             return True
         return type(m) not in _OPENED and super().is_leaf_module(m, module_qualified_name)
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if len(args) == 1 and _is_traceable(m):
+        if len(args) == 1 and not m.training and _is_traceable(m):
             if type(m) in _DROPOUTS:
                 return args[0]
             # The forward methods of these two branch on their input's rank.
@@ -77,7 +119,7 @@ class _Tracer(fx.Tracer):
                 statistics = m.running_mean, m.running_var
                 return F.batch_norm(args[0], *statistics, m.weight, m.bias, eps=m.eps)
             if type(m) is nn.InstanceNorm2d and not m.track_running_stats:
-                return F.group_norm(args[0], m.num_features, m.weight, m.bias, m.eps)
+                return F.instance_norm(args[0], weight=m.weight, bias=m.bias, eps=m.eps)
         try:
             return super().call_module(m, forward, args, kwargs)
         except Exception:
@@ -97,6 +139,16 @@ def _drop_rank_assertions(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
+@torch.no_grad()
+def _watched_trace(tracer: _Tracer, module: nn.Module) -> fx.Graph:
+    previous = sys.getprofile()
+    sys.setprofile(_watch_calls)
+    try:
+        return tracer.trace(module)
+    finally:
+        sys.setprofile(previous if callable(previous) else None)  # cProfile's cannot be put back.
+
+
 def trace(module: nn.Module) -> fx.GraphModule | None:
     """A module in eval mode as a graph, or None. Submodules that resist tracing stay whole."""
     # With more arguments, `if mask is None` would be decided once and for all.
@@ -107,8 +159,7 @@ def trace(module: nn.Module) -> fx.GraphModule | None:
     while _is_traceable(module):
         tracer = _Tracer(opaque)
         try:
-            with torch.no_grad():
-                graph = tracer.trace(module)
+            graph = _watched_trace(tracer, module)
         except Exception:  # Whatever a model's own code raises on meeting a proxy.
             if tracer.failed is None or tracer.failed in opaque:
                 break
