@@ -36,6 +36,12 @@ torch.stack([x, y]).sum(0), torch.stack([x, y]).max(dim=0), torch.stack([x, y])[
 (torch.stack([x, y]) * c[:2, None, None] + y).mean(0), (2 * torch.stack([k, k])).unbind()
 x.split(3, 1), x.split([1, 3], dim=1), x.chunk(2, 1), torch.tensor_split(x, 3, 1), x.unbind(1)
 x[:, 0], x[:, 1:3], x[:, ::2], x[:, [2, 0, 0]], x[:, None], x[..., None], x[:, -1, None], x[...]
+x.chunk(2, axis=1), x.tensor_split(2, axis=1), torch.stack([x, y], axis=1), x.cumsum(axis=1)
+x.unbind(axis=1), x.max(axis=1, keepdims=True), x[:, (2, 0)], torch.linalg.norm(x, 1, 1)
+F.channel_shuffle(z := x * 1, 1).relu_(), z
+torch.zeros_like(x).scatter_(1, k[:, None], 1), x.scatter(1, k[:, None], src=m), c[:, 0][k]
+x.gather(1, k[:, None], sparse_grad=False), torch.stack([x, y]).mean([0]), k.view(dtype=torch.int64)
+torch.layer_norm(x.movedim(1, -1), [4]), c.flatten()[k] * x[:, 0]
 x.narrow(1, 1, 2), x.select(1, 2), x.index_select(1, torch.tensor([3, 1], device=x.device))
 x.softmax(1), F.log_softmax(x, dim=1), x.argmax(1), x.argmin(1, keepdim=True), x.max(1), x.cumsum(1)
 x.topk(2, 1), x.sort(1), x.gather(1, k[:, None]), F.normalize(x), F.glu(x, 1), x.prod(1)
@@ -66,6 +72,12 @@ x.flatten(2).max(-1), x.flatten(2).min(2, True), k.flatten(1).argmax(1)
 x.logsumexp((2, 3)), x.flatten(2).softmax(-1), x.flatten(1).log_softmax(1)
 x.flatten(2).mean(-1), x.reshape(n, -1).norm(2, dim=1), x.reshape(n, 2, -1).var(-1, keepdim=True)
 x.mean(3).mean(2), x.sum(2).sum(-1), x.mean(2, keepdim=True), x.sum(3, keepdim=True), x.mean(3)
+k.sum(2), (x > 0).sum(-1).sum(-1), k.double().sum(1) == k.sum(1), k.sum(1, True, dtype=torch.int32)
+x * x.mean(3, True).mean(2, True), x.sum(-2, True).sigmoid().sum(-1), x.sum(3, True).sum(3)
+torch.linalg.norm(x, dim=(2, 3)), F.normalize(x.flatten(1)), F.normalize(x, 1, (2, 3))
+k.int() * h, k.byte() + w, (k > 1) * h, k.int() < h, x * ((h > 4) + (w > 4))
+x.mean((1, 2)), x.sum((1, 3), True), x.movedim(1, -1).sum((2, 3)), x.nansum(1, dtype=torch.float64)
+x.where(x < 1, math.nan).nanmean((2, 3)), x.where(x < 1, math.nan).nansum(1), x.nanmean(1)
 x.sum((2, 3)) / (h * w), x / (h * w) ** 0.5, x * h + w
 F.group_norm(x, 2, c.flatten(), c.flatten()), F.instance_norm(x), F.layer_norm(x, x.shape[1:])
 F.layer_norm(x, x.shape[2:]), F.batch_norm(x, c.flatten(), c.flatten().abs())
@@ -86,6 +98,7 @@ F.pad(x, (1,) * 4, "circular")
 F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 2, 2, 1)), F.pad(x, (0, -w % 4, 0, -h % 4), "reflect")
 F.pad(x, (0, (8 - w % 8) % 8, 0, math.ceil(h / 8) * 8 - h))[..., :h, :w] + y
 x[:, :, 1:, :-1], x[..., ::2, 1::3], x[:, 1:, h // 2 :, : w - 1], k[:, -3:], x[..., :100, -100:]
+(z := x * 1)[..., 1:, 1:].contiguous().relu_(), z
 x.flip(-1), x.flip([2, 3]), torch.flip(x, (1, 2)), k.flip(1)
 F.interpolate(x, scale_factor=2), F.interpolate(x, scale_factor=(1.7, 0.6), mode="nearest-exact")
 F.interpolate(x, scale_factor=1.5, mode="bilinear"), F.interpolate(x, (3, 8), mode="bicubic")
@@ -131,6 +144,10 @@ x.squeeze()
 x[:, :, 0]
 x[x > 0]
 x[None]
+torch.ones(9)[x > 0]
+F.conv2d(x, torch.ones(4, 4, 1, 1).double(), padding=(h % 2, 0))
+x[:, [[0, 1]]]
+torch.linalg.norm(x, 2, (2, 3))
 x.numpy()
 x.tolist()
 bool(x)
@@ -177,6 +194,7 @@ MISMATCHES = {
     "F.pad(x, (0, h / 2))": "whole numbers",
     "F.pixel_unshuffle(x, 2)": "image 0 is 5x7, which 2 does not divide",
     "F.interpolate(x, scale_factor=1e9)": "image 0.* grows past",
+    "2**-h": "exponent must not be negative",
     "max(h, 5)": "holds for image 1 but not for image 0",
 }
 

@@ -24,6 +24,7 @@ class Geometry:
         self.extent = extent
         self.children: dict[tuple[Any, ...], Geometry] = {}
         self._starts: list[int] | None = None
+        self.reduced_side: int | None = None  # H (0) or W (1), if a reduction made it 1.
 
     @staticmethod
     def of(sizes: Tensor, what: str = "RaggedBatch") -> Geometry:
@@ -82,6 +83,13 @@ class Geometry:
     def uniform(self, what: str, height: int, width: int) -> Geometry:
         """As many images, all of one size."""
         return self.affine(what, (0, height, 1), (0, width, 1))
+
+    def reduced(self, what: str, side: int) -> Geometry:
+        """With H (0) or W (1) as 1."""
+        kept, one = (1, 0, 1), (0, 1, 1)
+        child = self.affine(what, kept if side else one, one if side else kept)
+        child.reduced_side = side
+        return child
 
     def check_same(self, other: Geometry, what: str) -> None:
         if self.sizes is not other.sizes:

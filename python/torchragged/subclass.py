@@ -1,5 +1,6 @@
 """What our tensor subclasses share: dispatch through a table, and changing a tensor's class."""
 
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn, TypeVar
@@ -43,6 +44,16 @@ def as_method(func: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tup
     return (method, args) if isinstance(args[0], Tensor) else (mirrored, args[::-1])
 
 
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+
+
+def _respelled(func: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Keywords as handlers take them: torch's names in place of NumPy's, and no `out`."""
+    if kwargs.get("out") is not None:
+        unsupported(f"{name_of(func)} with out=")
+    return {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items() if name != "out"}
+
+
 class Subclass(Tensor):
     _plain = _compat.PlainAlias()
 
@@ -64,8 +75,8 @@ class Subclass(Tensor):
                     return NotImplemented
         if kwargs is None:
             kwargs = {}
-        elif kwargs.get("out") is not None:
-            unsupported(f"{name_of(func)} with out=")
+        elif "out" in kwargs or "axis" in kwargs or "keepdims" in kwargs:
+            kwargs = _respelled(func, kwargs)
         if is_dynamo_compiling():
             _compat.check_traceable()
             if func in OPERATORS:
@@ -80,7 +91,13 @@ class Subclass(Tensor):
         handler = UNGUARDED_OVERRIDES.get(func, UNGUARDED_OVERRIDES.get(name_of(func)))
         if handler is not None:
             return handler(func, *args, **kwargs)
-        if getattr(func, "__name__", "") == "__get__":  # `hasattr` must not raise.
+        if getattr(func, "__name__", "") == "__get__":
+            if _is_python_method(name_of(func)):  # Dynamo asks for these as for attributes.
+                method = getattr(Tensor, name_of(func))
+                return lambda *rest, **named: cls.__torch_function__(
+                    method, types, (args[0], *rest), named
+                )
+            # Not NotImplementedError, which `hasattr` would pass on.
             raise AttributeError(f"a {cls.__name__} has no attribute {name_of(func)}")
         cls._refuse(name_of(func))
 
@@ -131,6 +148,11 @@ def name_of(function: Any) -> str:
     if name in ("__get__", "__set__"):
         return name_of(getattr(function.__self__, "fget", function.__self__))
     return name.removeprefix("special_")
+
+
+@_compat.constant_while_tracing
+def _is_python_method(name: str) -> bool:
+    return inspect.isfunction(getattr(Tensor, name, None))
 
 
 def unsupported(what: str) -> NoReturn:

@@ -34,6 +34,13 @@ def test_calls_that_dynamo_would_not_send_to_the_override(line):
     expressions.check_line(line, run=traced)
 
 
+def test_methods_that_torch_writes_in_python_stay_in_the_graph():
+    expressions.check_line(
+        "x.split(3, 1), x.norm(dim=1), x.unflatten(1, (2, 2)), x.flatten(2).unflatten(2, (h, w))",
+        run=lambda function: torch.compile(function, backend="aot_eager", fullgraph=True),
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("line", REFUSED)
 def test_refusal(line):

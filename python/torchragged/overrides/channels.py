@@ -11,7 +11,7 @@ from torchragged import _compat
 from torchragged.batch import RaggedBatch, unwrap, wrap, wrap_like
 from torchragged.geometry import Geometry
 from torchragged.overrides.broadcast import align_all, matching
-from torchragged.overrides.indexing import getitem, slice_images, unbind_images
+from torchragged.overrides.indexing import getitem, slice_images, unbind_images, write_back
 from torchragged.overrides.support import (
     Function,
     axis_of,
@@ -68,14 +68,24 @@ _along_channels("cummax cummin cumprod cumsum index_select logcumsumexp softmin"
 _along_channels("glu sort argsort", 0, -1)
 _along_channels("topk", 1, -1)
 _along_channels("repeat_interleave", 1, None)
-_along_channels("normalize", 1, 1)
 
 
 @override(*named("gather"))
-def gather(func: Function, input: Any, dim: int, index: Any) -> Tensor:
+def gather(func: Function, input: Any, dim: int, index: Any, sparse_grad: bool = False) -> Tensor:
     _, packed = channel_axis(input, dim, "gather")
     chosen = matching(batch_of(index, "gather"), input, "gather")
     return wrap_like(unwrap(input).gather(packed, chosen), input)
+
+
+@override(*named("scatter scatter_"))
+def scatter(func: Function, input: Any, dim: int, index: Any, *args: Any, **kwargs: Any) -> Tensor:
+    _, packed = channel_axis(input, dim, "scatter")
+    for operand in (index, *args, *kwargs.values()):
+        if isinstance(operand, Tensor):
+            batch_of(operand, "scatter of plain tensors")
+    _, (values, *operands), keywords = align_all((input, index, *args), kwargs, "scatter")
+    result = func(values, packed, *operands, **keywords)
+    return write_back(input) if result is values else wrap_like(result, input)
 
 
 @override(F.cosine_similarity)
@@ -127,9 +137,9 @@ def _join_images(batches: Sequence[RaggedBatch]) -> Tensor:
 
 
 @override(torch.cat, torch.concat, torch.concatenate)
-def cat(func: Function, tensors: Sequence[Any], dim: int = 0, axis: int | None = None) -> Tensor:
+def cat(func: Function, tensors: Sequence[Any], dim: int = 0) -> Tensor:
     batches = [batch_of(tensor, "cat of plain tensors") for tensor in tensors]
-    first, dim = batches[0], dim if axis is None else axis
+    first = batches[0]
     if axis_of(dim, rank_of(first)) == 0:
         return _join_images(batches)
     _, packed = channel_axis(first, dim, "cat")
@@ -149,7 +159,8 @@ def stack(func: Function, tensors: Sequence[Any], dim: int = 0) -> Tensor:
 @override(*named("channel_shuffle"))
 def channel_shuffle(func: Function, input: Any, groups: int) -> Tensor:
     grouped = nchw(input, "channel_shuffle").unflatten(1, (groups, -1))
-    return wrap_like(grouped.transpose(1, 2).flatten(1), input)
+    shuffled = grouped.transpose(1, 2).clone(memory_format=torch.contiguous_format)
+    return wrap_like(shuffled.flatten(1), input)
 
 
 @override(F.linear)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchragged import _compat
 from torchragged.batch import RaggedBatch, cut, wrap
-from torchragged.dim import has_dim, table
+from torchragged.dim import has_dim, refuse_one_number, table
 from torchragged.geometry import Geometry, check_equal
 from torchragged.layout import NCHW
 from torchragged.ops import conv
@@ -44,6 +44,8 @@ def _axes(weight: Tensor, stride: Any, padding: Any, dilation: Any) -> tuple[Axi
     if dense(weight, "conv2d").dim() != 4:
         raise RuntimeError(f"conv2d: weight must have 4 dimensions, not {weight.dim()}")
     strides, paddings, dilations = pair(stride), pair(padding), pair(dilation)
+    if has_dim((*strides, *paddings, *dilations)):
+        refuse_one_number("a convolution's stride, dilation or padding (F.pad takes one per image)")
     return (
         _axis(weight.shape[2], strides[0], dilations[0], paddings[0]),
         _axis(weight.shape[3], strides[1], dilations[1], paddings[1]),

@@ -38,11 +38,17 @@ def _as_float(values: Tensor) -> Tensor:
     return values if values.is_floating_point() else values.double()
 
 
-def total(values: Tensor, geometry: Geometry, axes: list[int], dtype: torch.dtype | None) -> Tensor:
+def summands(values: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, torch.dtype]:
+    """What a kernel adds up for `sum(dtype=dtype)`, and the dtype of the result."""
     values = autocast.for_op("sum", values) if dtype is None else values.to(dtype)
     if dtype is None:
         dtype = values.dtype if values.is_floating_point() else torch.int64
-    return convert(_wide_sum(_as_float(values), geometry, axes), dtype)
+    return _as_float(values), dtype
+
+
+def total(values: Tensor, geometry: Geometry, axes: list[int], dtype: torch.dtype | None) -> Tensor:
+    values, dtype = summands(values, dtype)
+    return convert(_wide_sum(values, geometry, axes), dtype)
 
 
 def mean(values: Tensor, geometry: Geometry, axes: list[int], dtype: torch.dtype | None) -> Tensor:

@@ -16,6 +16,8 @@ from torchragged.overrides.broadcast import align, expand_rows, matching
 from torchragged.overrides.support import Function, batch_of, override, rank_of
 from torchragged.subclass import plain, unsupported
 
+_SEQUENCES = (list, tuple, range)
+
 
 def _as_image(rows: Tensor, height: int, width: int, layout: Layout) -> Tensor:
     if layout.flat:
@@ -81,15 +83,21 @@ def _is_integer(item: Any) -> bool:
     return isinstance(item, (int, np.integer)) and not isinstance(item, bool)
 
 
+def _is_vector(item: Any) -> bool:
+    if isinstance(item, _SEQUENCES):
+        return all(isinstance(entry, (bool, np.bool_)) or _is_integer(entry) for entry in item)
+    return item.ndim == 1
+
+
 def _spelled_out(index: Any, rank: int) -> list[Any]:
     """One item for each axis, and the Nones between them."""
     items = list(index) if isinstance(index, tuple) else [index]
-    lists = [item for item in items if isinstance(item, (list, range, np.ndarray, Tensor))]
+    lists = [item for item in items if isinstance(item, (*_SEQUENCES, np.ndarray, Tensor))]
     lists = [item for item in lists if not _is_integer(item)]
     if any(isinstance(item, (RaggedBatch, Dim, bool)) for item in items) or len(lists) > 1:
         unsupported("this kind of index")
-    if lists and not isinstance(lists[0], (list, range)) and lists[0].ndim != 1:
-        unsupported("an index tensor that is not one-dimensional")
+    if lists and not _is_vector(lists[0]):
+        unsupported("an index that is not one-dimensional")
     gaps = [place for place, item in enumerate(items) if item is Ellipsis]
     missing = rank - len([item for item in items if item is not None]) + len(gaps)
     if missing < 0 or len(gaps) > 1:
@@ -155,8 +163,17 @@ def _masked_rows(batch: RaggedBatch, mask: RaggedBatch) -> Tensor:
     return values[chosen]
 
 
+def _look_up(rows: Tensor, labels: RaggedBatch) -> RaggedBatch:
+    """rows[labels], as for a palette or a weight for each class."""
+    if isinstance(rows, Dim) or plain(labels).dtype not in (torch.int32, torch.int64):
+        unsupported("indexing a plain tensor by anything but int32 or int64 labels")
+    return wrap(rows[unwrap(labels)], labels._geometry, labels._layout)
+
+
 @override(Tensor.__getitem__)
 def getitem(func: Function, input: Any, index: Any) -> Tensor:
+    if isinstance(index, RaggedBatch) and not isinstance(input, RaggedBatch):
+        return _look_up(input, index)
     batch = batch_of(input, "indexing")
     if isinstance(index, RaggedBatch):
         return _masked_rows(batch, index)

@@ -136,7 +136,7 @@ def _whole_image_norm(
     return wrap_like(with_channels_of(result, values), input)
 
 
-@override(F.layer_norm, F.rms_norm, torch.rms_norm)
+@override(F.layer_norm, F.rms_norm, torch.layer_norm, torch.rms_norm)
 def layer_norm(
     func: Function, input: Any, normalized_shape: Any, *args: Any, **kwargs: Any
 ) -> Tensor:

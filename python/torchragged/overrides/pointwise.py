@@ -74,6 +74,19 @@ def _unaligned(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | Non
     return [unwrap(x), unwrap(y)] if alike else None
 
 
+def _as_with_a_number(result: Tensor, args: tuple[Any, ...]) -> Tensor:
+    """A Dim stands for a Python number, which does not widen a tensor of its own kind."""
+    tensors = [plain(x) if isinstance(x, RaggedBatch) else x for x in args if type(x) is not Dim]
+    dtype = torch.bool
+    for tensor in tensors:
+        if isinstance(tensor, Tensor) and tensor.dim() > 0:
+            dtype = torch.promote_types(dtype, tensor.dtype)
+    same_kind = dtype.is_floating_point == result.is_floating_point()
+    return (
+        convert(result, dtype) if same_kind and torch.bool not in (dtype, result.dtype) else result
+    )
+
+
 @override(*named(_ALL), *methods(_OPERATORS))
 def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     operands, scalar_dim = _unaligned(args, kwargs), False
@@ -88,8 +101,8 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     if operands and result is operands[0]:  # With inplace=True, or dropout that drops nothing.
         untouched = name_of(func).endswith("dropout") and not kwargs.get("inplace")
         return args[0] if untouched else write_back(args[0])
-    if scalar_dim and result.is_floating_point() and plain(batch).is_floating_point():
-        result = convert(result, plain(batch).dtype)  # A Dim stands for a Python number.
+    if scalar_dim:
+        result = _as_with_a_number(result, args)
     return wrap(result, batch._geometry, batch._layout)
 
 
@@ -224,5 +237,7 @@ def convert_values(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any
     values = plain(input) if func in _ON_THE_OBJECT else unwrap(input)
     result = func(values, *others, **kwargs)
     if result is values:
-        return input
+        if input._crop_of is None or name_of(func) != "contiguous":
+            return input
+        result = values.clone()  # As a dense crop is copied, so that writes stop reaching its base.
     return wrap_like(result, input) if isinstance(result, Tensor) else result

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchragged.batch import RaggedBatch, as_matrix, unwrap, with_channels_of, wrap, wrap_like
+from torchragged.dim import sides, table
 from torchragged.layout import Layout
-from torchragged.ops.pool import adaptive_avg_pool2d
+from torchragged.ops import pool
 from torchragged.overrides import autocast, image_reductions
-from torchragged.overrides.broadcast import expand_rows
 from torchragged.overrides.channels import channel_axis, wrap_results
 from torchragged.overrides.pointwise import pointwise
 from torchragged.overrides.support import (
@@ -47,9 +48,7 @@ def _as_plain(rows: Any, layout: Layout, axes: list[int], keepdim: bool) -> Any:
     return rows.reshape([size for axis, size in enumerate(shape) if keepdim or axis not in axes])
 
 
-def _reduce(
-    what: str, input: Any, dim: Any, keepdim: bool, packed: Packed, each: PerImage | None
-) -> Any:
+def _reduce(what: str, input: Any, dim: Any, keepdim: bool, packed: Packed, each: PerImage) -> Any:
     values, layout = unwrap(batch_of(input, what)), input._layout
     axes = _reduced_axes(input, dim)
     channels = [layout.packed_axis(axis) for axis in axes if layout.is_channel(axis)]
@@ -61,34 +60,25 @@ def _reduce(
         channels.append(layout.lead + 1)
     if 0 in axes:
         return _as_plain(packed(values, [0, *channels], True), layout, axes, keepdim)
-    if each is None:
-        unsupported(f"{what} over H and W")
     return _as_plain(each(values, input._geometry, channels), layout, axes, keepdim)
 
 
-def _numpy_names(dim: Any, keepdim: bool, kwargs: dict[str, Any]) -> tuple[Any, bool]:
-    unknown = [name for name in kwargs if name not in ("axis", "keepdims", "out")]
-    if unknown:
-        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
-    return kwargs.get("axis", dim), kwargs.get("keepdims", keepdim)
-
-
 def _along_one_side(
-    batch: RaggedBatch, axis: int, keepdim: bool, total: bool, dtype: Any
+    batch: RaggedBatch, side: int, keepdim: bool, what: str, dtype: torch.dtype | None
 ) -> Tensor:
-    """The mean or sum along H or W. Without keepdim, the other is left as a flat axis."""
+    """The mean or sum along H (0) or W (1). Without keepdim, the other is left as a flat axis."""
     values, source, layout = unwrap(batch), batch._geometry, batch._layout
-    side = axis - layout.lead - 1
-    rules = [(1, 0, 1), (1, 0, 1)]
-    rules[side] = (0, 1, 1)
-    target = source.affine("mean", rules[0], rules[1])
-    values = autocast.for_op("sum", values) if total and dtype is None else values
-    values = values if dtype is None else values.to(dtype)
-    matrix = as_matrix(values)
-    result = adaptive_avg_pool2d(matrix, source.sizes, target.sizes, target.pixels)
-    if total:
-        lengths = image_reductions.on_device(source.sizes[:, side], matrix)
-        result = convert(result * expand_rows(lengths, target), matrix.dtype)
+    target = source.reduced(what, side)
+    sizes = source.sizes, target.sizes, target.pixels
+    if what == "mean":
+        values = values if dtype is None else values.to(dtype)
+        result = pool.adaptive_avg_pool2d(as_matrix(values), *sizes)
+    else:
+        values, dtype = image_reductions.summands(values, dtype)
+        length = sides(source)[side]
+        line, point = (length, length, 1, 0, 0), (1, 1, 1, 0, 0)
+        window = table(point + line if side else line + point, source.count, what)
+        result = convert(pool.avg_pool2d(as_matrix(values), *sizes, window, True, 1), dtype)
     result = with_channels_of(result, values)
     if keepdim:
         return wrap(result, target, layout)
@@ -103,13 +93,21 @@ def sum_or_mean(
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
-    **kwargs: Any,
 ) -> Tensor:
-    dim, keepdim = _numpy_names(dim, keepdim, kwargs)
     what = name_of(func)
     axes, layout = _reduced_axes(batch_of(input, what), dim), input._layout
-    if len(axes) == 1 and not layout.flat and axes[0] in layout.pixel_axes():
-        return _along_one_side(input, axes[0], keepdim, what == "sum", dtype)
+    pixel_axes = [axis for axis in axes if axis in layout.pixel_axes()]
+    if len(pixel_axes) == 1 and not layout.flat and 0 not in axes:
+        channels = [axis for axis in axes if axis not in pixel_axes]
+        if channels:
+            rest = sum_or_mean(func, input, channels, keepdim, dtype=dtype)
+            dropped = 0 if keepdim else len([axis for axis in channels if axis < pixel_axes[0]])
+            return sum_or_mean(func, rest, pixel_axes[0] - dropped, keepdim, dtype=dtype)
+        side = axes[0] - layout.lead - 1
+        if input._geometry.reduced_side != 1 - side:
+            return _along_one_side(input, side, keepdim, what, dtype)
+        rows = sum_or_mean(func, input, layout.pixel_axes(), True, dtype=dtype)
+        return rows if keepdim else rows.squeeze(axes[0])
     each = image_reductions.total if what == "sum" else image_reductions.mean
     return _reduce(
         what, input, dim, keepdim,
@@ -125,7 +123,7 @@ def spread(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     correction, unbiased = given.pop("correction", None), given.pop("unbiased", True)
     if correction is None:
         correction = int(unbiased)
-    dim, keepdim = _numpy_names(given.pop("dim", None), given.pop("keepdim", False), given)
+    dim, keepdim = given.get("dim"), given.get("keepdim", False)
     what = name_of(func)
 
     def each(values: Tensor, geometry: Any, axes: list[int]) -> Any:
@@ -149,12 +147,23 @@ _PER_IMAGE: dict[str, PerImage] = {
 }
 
 
-@override(*named("amax amin any all logsumexp nansum nanmean"))
-def over_axes(
-    func: Function, input: Any, dim: Any = None, keepdim: bool = False, **kwargs: Any
+@override(*named("amax amin any all logsumexp"))
+def over_axes(func: Function, input: Any, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _reduce(name_of(func), input, dim, keepdim, func, _PER_IMAGE[name_of(func)])
+
+
+@override(*named("nansum nanmean"))
+def without_nans(
+    func: Function, input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
-    dim, keepdim = _numpy_names(dim, keepdim, kwargs)
-    return _reduce(name_of(func), input, dim, keepdim, func, _PER_IMAGE.get(name_of(func)))
+    values = unwrap(input)
+    missing = values.isnan()
+    kept = wrap_like(values.masked_fill(missing, 0), input)
+    total = sum_or_mean(torch.sum, kept, dim, keepdim, dtype=dtype)
+    if name_of(func) == "nansum":
+        return total
+    count = sum_or_mean(torch.sum, wrap_like(~missing, input), dim, keepdim)
+    return pointwise(torch.div, total, count) if isinstance(total, RaggedBatch) else total / count
 
 
 @override(*named("count_nonzero"))
@@ -176,9 +185,8 @@ def vector_norm(
         return torch.linalg.vector_norm(values, ord, axes, keep, dtype=dtype)
 
     def each(values: Tensor, geometry: Any, axes: list[int]) -> Tensor:
-        return image_reductions.norm(
-            values if dtype is None else values.to(dtype), geometry, axes, ord
-        )
+        values = autocast.for_op("norm", values) if dtype is None else values.to(dtype)
+        return image_reductions.norm(values, geometry, axes, ord)
 
     return _reduce("norm", x, dim, keepdim, packed, each)
 
@@ -190,13 +198,35 @@ def norm(
     p: Any = "fro",
     dim: Any = None,
     keepdim: bool = False,
-    out: None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     if p == "nuc":
         unsupported("the nuclear norm")
     order = 2 if p is None or p == "fro" else p
     return vector_norm(func, input, order, dim, keepdim, dtype=dtype)
+
+
+@override(torch.linalg.norm)
+def linalg_norm(
+    func: Function,
+    input: Any,
+    ord: Any = None,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    if ord not in (None, "fro") and len(_reduced_axes(batch_of(input, "norm"), dim)) != 1:
+        unsupported(f"the matrix norm of order {ord}")
+    return norm(func, input, ord, dim, keepdim, dtype)
+
+
+@override(F.normalize)
+def normalize(func: Function, input: Any, p: float = 2, dim: Any = 1, eps: float = 1e-12) -> Tensor:
+    length = vector_norm(func, input, p, dim, True)
+    if isinstance(length, RaggedBatch):
+        return wrap_like(unwrap(input) / unwrap(length).clamp_min(eps), input)
+    return pointwise(torch.div, input, length.clamp_min(eps))
 
 
 @override(*named("max min"))
@@ -210,10 +240,9 @@ def extreme(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
 def along_one_axis(
     func: Function, input: Any, dim: Any = None, keepdim: bool = False, **kwargs: Any
 ) -> Any:
-    dim, keepdim = _numpy_names(dim, keepdim, kwargs)
     what, values = name_of(func), unwrap(batch_of(input, name_of(func)))
     if dim is None and not what.startswith("arg"):
-        return func(values)
+        return func(values, **kwargs)
     layout = input._layout
     over_pixels = layout.flat and dim is not None and axis_of(dim, values.dim()) == layout.lead + 1
     if over_pixels and values.shape[layout.lead + 1] == 1 and what[-3:] in ("max", "min"):
@@ -221,7 +250,7 @@ def along_one_axis(
         found = _as_plain(found, layout, [layout.lead + 1], keepdim)
         return found[1] if what.startswith("arg") else getattr(torch.return_types, what)(found)
     axis, packed = channel_axis(input, dim, f"{what} (amax and amin take H and W)")
-    return wrap_results(func(values, packed, keepdim), input, [axis])
+    return wrap_results(func(values, packed, keepdim, **kwargs), input, [axis])
 
 
 @override(*named("softmax log_softmax"))
@@ -229,7 +258,6 @@ def softmax(
     func: Function, input: RaggedBatch, dim: Any = None, *args: Any, **kwargs: Any
 ) -> Tensor:
     values, layout = unwrap(input), input._layout
-    dim = kwargs.get("axis", dim)
     dtype = kwargs.get("dtype", args[0] if args else None)
     if dim is None and rank_of(input) == 4:
         dim = 1  # The choice that nn.Softmax() makes.

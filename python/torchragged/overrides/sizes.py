@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchragged import _compat
 from torchragged.dim import Dim, make_dim, refuse_one_number
+from torchragged.geometry import check_equal
 from torchragged.overrides.broadcast import dim_rows
 from torchragged.overrides.support import Function, convert, methods, named, override
 from torchragged.subclass import DIM_OVERRIDES, name_of, plain
@@ -17,7 +18,7 @@ from torchragged.subclass import DIM_OVERRIDES, name_of, plain
 def _operand(value: Any, fractional: bool) -> Any:
     if isinstance(value, Dim):
         values = plain(value)
-        return values.double() if fractional else values
+        return values.double() if fractional else values.long()  # True + True is 2.
     return value
 
 
@@ -34,6 +35,9 @@ def _compute(op: Callable[..., Tensor], operands: tuple[Any, ...], what: str) ->
         raise RuntimeError(f"{what}: these sizes come from batches of different lengths")
     negative_power = op is operator.pow and not isinstance(operands[1], Dim) and operands[1] < 0
     fractional = op is operator.truediv or negative_power or any(map(_is_fractional, operands))
+    if op is operator.pow and isinstance(operands[1], Dim) and not fractional:
+        exponent = plain(operands[1]).long()
+        check_equal(exponent, exponent.abs(), "a size as an exponent must not be negative")
     return make_dim(op(*[_operand(value, fractional) for value in operands]))
 
 

@@ -24,8 +24,8 @@ from torchragged.subclass import BATCH_OVERRIDES, STACK_OVERRIDES, name_of, unsu
 @override(*named("amax amin max mean min prod std sum unbind var"), table=STACK_OVERRIDES)
 def merge(func: Function, input: RaggedStack, dim: Any = None, **kwargs: Any) -> Any:
     batch = as_batch(input)
-    dim = kwargs.pop("axis", 0 if dim is None and name_of(func) == "unbind" else dim)
-    if not isinstance(dim, int) or axes_of(dim, rank_of(batch)) != [0] or kwargs.get("keepdim"):
+    dim = 0 if dim is None and name_of(func) == "unbind" else dim
+    if dim is None or axes_of(dim, rank_of(batch)) != [0] or kwargs.get("keepdim"):
         unsupported(f"{name_of(func)} of stacked batches, other than to drop dimension 0,")
     return BATCH_OVERRIDES[func](func, batch, 1, **kwargs)
 

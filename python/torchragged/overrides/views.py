@@ -81,8 +81,8 @@ def _reshape(func: Function, batch: RaggedBatch, shape: tuple[Any, ...]) -> Tens
 
 
 @override(Tensor.view)
-def view(func: Function, input: Any, *args: Any, size: Any = None) -> Tensor:
-    batch = batch_of(input, "view")
+def view(func: Function, input: Any, *args: Any, size: Any = None, dtype: Any = None) -> Tensor:
+    batch, args = batch_of(input, "view"), args if dtype is None else (dtype,)
     if args and isinstance(args[0], torch.dtype):
         if args[0].itemsize != plain(batch).dtype.itemsize:
             unsupported("a view as a dtype of another width")
