@@ -27,7 +27,6 @@ F.leaky_relu(x, 0.2), F.elu(x), F.softplus(x), F.relu6(x), F.hardsigmoid(x).deta
 F.prelu(x, c.flatten()), F.prelu(x, c.flatten()[:1]), F.threshold(x, 0.1, 2), F.logsigmoid(x)
 x.long(), x.bool(), k.to(x), c.type_as(x) * x, x.contiguous(memory_format=torch.channels_last)
 torch.zeros_like(x), torch.full_like(k, 3), x.new_ones(x.shape), x.new_zeros((n, 2, 1, 1))
-x * x.new_ones((1, 1, h, w))
 torch.ones(n, 2, h, w, dtype=torch.long), torch.full((n, h, w), 2), s.new_ones(n, h, w, 3)
 F.dropout(x, 0.5, False), F.dropout2d(x, 0.5, False), F.dropout2d(x, 1.0)
 """

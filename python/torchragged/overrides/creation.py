@@ -40,8 +40,7 @@ def _parse(shape: tuple[Any, ...], what: str) -> tuple[Geometry, Layout, tuple[i
         unsupported(f"{what} with a shape other than [N, ..., H, W, ...]")
     y, x = dims
     geometry = geometry_from(shape[y], shape[x], plain(shape[y]).shape[0], what)
-    # A leading 1 stands for what broadcasts over the images, as in `x.new_ones(1, 1, h, w)`.
-    if shape[0] != -1 and shape[0] != 1 and shape[0] != geometry.count:
+    if shape[0] != -1 and shape[0] != geometry.count:
         raise RuntimeError(f"{what}: got sizes of {geometry.count} images for {shape[0]} images")
     return geometry, Layout(y - 1), (*shape[1:y], *shape[x + 1 :])
 
