@@ -88,7 +88,7 @@ def sweep(settings: Settings, match: str = "") -> bool:
             ("mma.sync, weights", layers.PASSES[2:], "cuda_weight_tile", WEIGHT_TILES),
         ]
     note = f"{settings.workloads[0]}. TFLOP/s, and the speed against dense channels-last cuDNN."
-    rows = []
+    rows: list[dict[str, object]] = []
     with _backends.options(wgmma=settings.wgmma):
         for title, passes, option, tiles in plans:
             cases = [

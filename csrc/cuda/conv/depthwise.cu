@@ -103,12 +103,12 @@ TR_DEVICE void write_strip(const Output& output, Floats (&sums)[kStrip], int cha
 #pragma unroll
     for (Floats& sum : sums) sum = activate_pack(sum, output.activation);
   }
+  const auto store = [&](int j, uintptr_t address, bool inside) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): pixels outside have no pointer.
+    if (inside) store_narrowed(reinterpret_cast<T*>(address), sums[j]);
+  };
   for_each_pixel<kStrip>(static_cast<T*>(output.data) + channel, output.channels, image, y, x, step,
-                         [&](int j, uintptr_t address, bool inside) {
-                           // NOLINTNEXTLINE(performance-no-int-to-ptr): pixels outside have no
-                           // pointer.
-                           if (inside) store_narrowed(reinterpret_cast<T*>(address), sums[j]);
-                         });
+                         store);
 }
 
 // Pixel j and tap k of a strip meet at source pixel (j * kStride + k) / kSpread, if that is whole.

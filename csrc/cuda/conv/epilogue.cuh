@@ -47,7 +47,7 @@ class Epilogue {
   // Free of bank conflicts for pairs from 4 rows, and for every other piece of two lines. It
   // repeats every 4 rows.
   TR_DEVICE static int offset(unsigned row, unsigned column) {
-    const unsigned plain = row * kRowBytes + column * sizeof(A);
+    const unsigned plain = row * kRowBytes + column * unsigned{sizeof(A)};
     return plain ^ row % 4 * 32 ^ plain / kLineBytes % 2 * 16;
   }
 

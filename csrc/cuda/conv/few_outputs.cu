@@ -87,12 +87,12 @@ TR_DEVICE void run_job(const FewOutputs& p, int first_row, int phase) {
     const int filters = ((y * gather.x.window.kernel + x) * p.chunks + chunk) * output.channels;
     if (g < output.channels) weights = rounded<T>(Shared<Words>{}.load(4 * filters + lane));
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Words upper = rounded<T>(pixels[2 * i]), lower = rounded<T>(pixels[2 * i + 1]);
+    for (int i = 0; i < 4; i += 2) {
+      const Words upper = rounded<T>(pixels[i]), lower = rounded<T>(pixels[i + 1]);
 #pragma unroll
       for (int k = 0; k < 4; k += 2) {
         const uint32_t a[4] = {upper[k], lower[k], upper[k + 1], lower[k + 1]};
-        mma<T>(sums[i], a, weights[k], weights[k + 1]);
+        mma<T>(sums[i / 2], a, weights[k], weights[k + 1]);
       }
     }
     if (++chunk == p.chunks) chunk = 0, ++cursor.x;

@@ -143,9 +143,10 @@ struct Gather {
   template <class T>
   TR_DEVICE Tap tap(const Cursor& cursor, int group) const {
     const uint32_t tap_y = min(cursor.y, kMaxGatherKernel), tap_x = cursor.x;
-    const uint64_t column = uint64_t{tap_x * x.spacing.divisor} * pitch;
+    const uint32_t columns = tap_x * x.spacing.divisor;
+    const uint32_t within = (group * channels.divisor + cursor.channel) * unsigned{sizeof(T)};
     return {tap_y * 0xffu + tap_x * 0xff0000u, tap_y * y.spacing.divisor,
-            data + column + (group * channels.divisor + cursor.channel) * unsigned{sizeof(T)}};
+            data + uint64_t{columns} * pitch + within};
   }
 
   TR_DEVICE static bool inside(const Reach& reach, const Tap& tap) {

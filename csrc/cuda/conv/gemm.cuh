@@ -93,7 +93,7 @@ void run_window_gemm(Context& context, const Pass& pass, Choices choices) {
   const Card card = current_card(context);
   const int64_t phases = p.gather.phases();
   const Product product{p.gather.cells.pixels, pass.output.group_channels,
-                        tap_count(layer) * p.gather.channels.divisor / phases,
+                        int64_t{tap_count(layer)} * p.gather.channels.divisor / phases,
                         layer.groups * phases};
   const auto shared_bytes = []<class Tile>(Tile) {
     return kTableOffset<T, Tile> + Tile::kRows * int{sizeof(Reach)};

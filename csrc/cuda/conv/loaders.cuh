@@ -161,7 +161,8 @@ struct ReversedFilterLoader {
     // Unsigned, since a cursor past the end may overflow; nothing is read there.
     const uint32_t taps_back =
         y * (1u * gather.y.period * gather.x.window.kernel) + x * (1u * gather.x.period);
-    const uint64_t element = uint64_t{1u * channel} * filters.depth - taps_back * filters.inputs;
+    const uint32_t filter = channel, elements_back = taps_back * filters.inputs;
+    const uint64_t element = uint64_t{filter} * filters.depth - elements_back;
     Mine::copy(base, first_tap + element * sizeof(T), int64_t{filters.depth} * sizeof(T),
                y < taps_y ? Mine::kRows : 0, elements);
     walk.advance(gather);

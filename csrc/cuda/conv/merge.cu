@@ -10,7 +10,7 @@ constexpr int kThreads = 256;
 // share each one's terms.
 int choose_ways(int64_t terms) {
   int ways = 1;
-  while (ways < 16 && terms > 8 * ways) ways *= 2;
+  while (ways < 16 && terms > int64_t{8} * ways) ways *= 2;
   return ways;
 }
 

@@ -42,7 +42,7 @@ void Fiber::restart(void (*entry)()) {
   void** top = reinterpret_cast<void**>(stack_ + kStackBytes - stagger * 576);
   top[-1] = nullptr;
   top[-2] = reinterpret_cast<void*>(entry);
-  stack_pointer_ = top - 8;
+  stack_pointer_ = static_cast<void*>(top - 8);
 }
 
 void Fiber::switch_to(Fiber& next) {

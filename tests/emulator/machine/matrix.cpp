@@ -51,8 +51,9 @@ void run_mma(void* const* lanes, Site) {
     for (int deep = 0; deep < 2; ++deep) {
       for (int index = 0; index < kPerWord; ++index) {
         const int k = (4 * deep + lane % 4) * kPerWord + index;
-        a[lane / 4][k] = element(mine.a[2 * deep], index);
-        a[lane / 4 + 8][k] = element(mine.a[2 * deep + 1], index);
+        for (int far = 0; far < 2; ++far) {
+          a[8 * far + lane / 4][k] = element(mine.a[2 * deep + far], index);
+        }
         b[k][lane / 4] = element(mine.b[deep], index);
       }
     }

@@ -121,10 +121,10 @@ void run_grid(const Context& context, const char* signature, const LaunchShape& 
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   const std::string name = kernel_name(signature);
-  check(shape.threads >= 1 && shape.threads <= kMaxThreads && shape.threads % kWarpSize == 0, name,
-        ": a block of ", shape.threads, " threads is not 1 to 32 whole warps");
-  check(shape.shared_bytes >= 0 && shape.shared_bytes <= current_card(context).shared_bytes, name,
-        ": the card does not have ", shape.shared_bytes, " bytes of shared memory");
+  check(shape.threads >= 1 && shape.threads <= kMaxThreads && shape.threads % kWarpSize == 0,
+        name.c_str(), ": a block of ", shape.threads, " threads is not 1 to 32 whole warps");
+  check(shape.shared_bytes >= 0 && shape.shared_bytes <= current_card(context).shared_bytes,
+        name.c_str(), ": the card does not have ", shape.shared_bytes, " bytes of shared memory");
   Launch running{call, body, shape.threads, context.option("emulator_reversed") != 0};
   launch = &running;
   const auto [x, y, z] = shape.grid;
@@ -140,7 +140,7 @@ void run_grid(const Context& context, const char* signature, const LaunchShape& 
     blockIdx = {static_cast<unsigned>(block % x), static_cast<unsigned>(block / x % y),
                 static_cast<unsigned>(block / x / y)};
     run_block(shape.shared_bytes);
-    check(running.error.empty(), running.error, " in block ", block, " of ", name);
+    check(running.error.empty(), running.error.c_str(), " in block ", block, " of ", name.c_str());
   }
 }
 
