@@ -230,7 +230,7 @@ __global__ void __launch_bounds__(kReduceWarps* kWarpSize)
 }
 
 template <class Reducer>
-__global__ void __launch_bounds__(kReduceWarps* kWarpSize)
+__global__ void __launch_bounds__(kReduceWarps* kWarpSize, 8)
     merge_kernel(Columns columns, Level below, Level level, Reducer reducer) {
   const WarpChunk work(columns.geometry, level);
   if (!work.exists || below.chunks(work.image.pixels) == 1) return;
