@@ -26,6 +26,7 @@
 namespace torchragged {
 
 template <class... Parts>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): by value, literals share one instance.
 [[noreturn]] __attribute__((cold, noinline)) void fail(Parts... parts) {
   std::ostringstream message;
   (message << ... << parts);

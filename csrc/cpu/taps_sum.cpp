@@ -172,7 +172,7 @@ class SumWorker {
     }
     for_each_column([&](const Step* steps, int64_t count) {
       int64_t channel = 0;
-      for (; channel + 4 * kWidth <= channels; channel += 4 * kWidth) {
+      for (; channel + int64_t{4} * kWidth <= channels; channel += int64_t{4} * kWidth) {
         blend<4>(sums + channel, steps, count, results + channel);
       }
       for (; channel < channels; channel += kWidth)
