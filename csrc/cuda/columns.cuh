@@ -162,7 +162,7 @@ constexpr int kRunPitch = kWarpSize + 16 / kCount;
 
 // A warp is 2^lane_bits packs wide, and its other threads (slots) take rows in turn.
 template <class T, int kCount, class Reducer>
-__global__ void __launch_bounds__(kReduceWarps* kWarpSize)
+__global__ void __launch_bounds__(kReduceWarps* kWarpSize, 3)
     reduce_kernel(Columns columns, Level level, int lane_bits, Reducer reducer) {
   using A = typename Reducer::Wide;
   using Reader = ColumnReader<T, kCount, Reducer>;

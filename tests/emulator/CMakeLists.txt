@@ -31,6 +31,8 @@ function(add_emulated_library name)
     target_compile_options(${name} PRIVATE ${sanitizers} -Og -g1 --param=asan-stack=0
       --param=asan-instrumentation-with-call-threshold=0)
     target_link_options(${name} PRIVATE ${sanitizers})
+    # So that between the two builds, both ways of reading a window run.
+    target_compile_definitions(${name} PRIVATE TR_EMULATE_BLACKWELL)
   endif()
 endfunction()
 

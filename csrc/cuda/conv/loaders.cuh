@@ -73,13 +73,19 @@ struct Walk {
   }
 };
 
+#if (defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000) || defined(TR_EMULATE_BLACKWELL)
+constexpr bool kShortOfRegisters = true;  // The same code takes more of them on Blackwell.
+#else
+constexpr bool kShortOfRegisters = false;
+#endif
+
 // The left operand of the forward pass and the input gradient: fixed pixels, moving taps. A thread
 // keeps up to kMostKept windows in registers; with more, it reads them from the table at each step.
 template <class Layout, class Unit, int kThreads, int kMostKept>
 struct WindowLoader {
   using T = typename Unit::Element;
   using Mine = Share<Layout, Unit, kThreads>;
-  static constexpr bool kKeeps = Mine::kRows <= kMostKept;
+  static constexpr bool kKeeps = Mine::kRows <= kMostKept && !kShortOfRegisters;
   Walk<Layout::kRowBytes / sizeof(T)> walk;
   Shared<Reach> table;
   Reach reaches[Mine::kRows];
@@ -95,10 +101,11 @@ struct WindowLoader {
   }
 
   TR_DEVICE void fetch(const Gather& gather, int group, int base) {
-    if (!kKeeps) read_table();
+    if (!kKeeps && !kShortOfRegisters) read_table();
     const Tap tap = gather.tap<T>(walk.cursor, group);
 #pragma unroll
     for (int i = 0; i < Mine::kRows; ++i) {
+      if (kShortOfRegisters) reaches[i] = table.load(Mine::row() + i * Mine::kRowStep);
       Unit::copy(base + Mine::offset(i), gather.address(reaches[i], tap),
                  Gather::inside(reaches[i], tap));
     }
