@@ -25,10 +25,9 @@ def test_skips_fail_and_later_stages_still_run(tmp_path):
     result = gpu_check(tmp_path, "instructions", "sweep")
     table = [line.split()[:2] for line in result.stdout.splitlines()[-2:]]
     assert (result.returncode, table) == (1, [["instructions", "FAILED"], ["sweep", "FAILED"]])
-    assert (
-        "no GPU, but TORCHRAGGED_REQUIRE_GPU is set" in (tmp_path / "instructions.log").read_text()
-    )
-    assert "torch sees no GPU" in (tmp_path / "sweep.log").read_text()
+    first, second = (tmp_path / "log.txt").read_text().split("== sweep")
+    assert "no GPU, but TORCHRAGGED_REQUIRE_GPU is set" in first
+    assert "torch sees no GPU" in second
 
 
 def test_a_spent_budget_and_an_unknown_stage_are_named(tmp_path):

@@ -43,7 +43,8 @@ def test_a_step_leaves_no_reference_cycles():
         model(batch([(9, 8), (8, 13)], 3)).mean().backward()
 
     step()
-    gc.collect()
+    while gc.collect():  # What earlier tests left may take several passes.
+        pass
     gc.disable()
     try:
         step()
