@@ -1,17 +1,17 @@
 """Long runs, threads, failures and devices."""
 
-import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+import unet
 from alone import batch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from unet import UNet
 from zoo import build
 
 from torchragged import _C, RaggedBatch, _backends
@@ -37,24 +37,25 @@ print(peaks[-1] - peaks[499])
 
 
 def test_a_step_leaves_no_reference_cycles():
-    model = UNet(width=2).double()
-
-    def step():
-        model(batch([(9, 8), (8, 13)], 3)).mean().backward()
-
-    step()
-    while gc.collect():  # What earlier tests left may take several passes.
-        pass
-    gc.disable()
-    try:
-        step()
-        assert gc.collect() == 0
-    finally:
-        gc.enable()
+    """In a process of its own, where no other test's threads or leftovers make garbage."""
+    script = """
+import gc, torch, unet
+from torchragged import RaggedBatch
+model = unet.UNet(width=2)
+def step():
+    model(RaggedBatch.from_images([torch.rand(3, 9, 8), torch.rand(3, 8, 13)])).mean().backward()
+step()
+while gc.collect():
+    pass
+gc.disable()
+step()
+assert gc.collect() == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(unet.__file__).parent)
 
 
 def test_two_threads_run_one_model():
-    model = UNet(width=4).double().eval()
+    model = unet.UNet(width=4).double().eval()
     batches = [batch(torch.randint(8, 30, (3, 2)).tolist(), 3) for _ in range(8)] * 3
 
     def run(x):
