@@ -14,6 +14,10 @@ def random_step(rng, channels):
     weight = torch.randn(wide, channels, kernel, kernel).double() / (kernel * channels**0.5)
     mode = rng.choice(["nearest", "nearest-exact", "bilinear", "bicubic"])
     scale, pad = rng.uniform(1, 1.6), [rng.randint(0, 2) for _ in range(4)]
+    if mode == "bicubic":
+        # Where a scale leaves both sides as they are, PyTorch's gradient is not that of its own
+        # output, so it is no oracle. tests/ops/test_resample.py covers that case.
+        scale += 1
 
     def on(x, tensor):
         return tensor.to(x.device)
