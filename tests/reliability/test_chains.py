@@ -32,7 +32,8 @@ def random_step(rng, channels):
         lambda x: F.avg_pool2d(x, kernel, stride, kernel // 2, wide > 3, wide % 2 == 0),
         lambda x: F.max_pool2d(x, kernel, stride, kernel // 2, ceil_mode=wide > 3),
         lambda x: F.interpolate(x, scale_factor=scale, mode=mode),
-        lambda x: F.interpolate(F.adaptive_avg_pool2d(x, 2), x.shape[2:], mode=mode) + x,
+        # An odd side has no "nearest-exact" ties, which PyTorch breaks by memory format.
+        lambda x: F.interpolate(F.adaptive_avg_pool2d(x, 3), x.shape[2:], mode=mode) + x,
         lambda x: F.pad(x, pad, "replicate" if stride == 2 else "constant"),
         lambda x: torch.group_norm(x, 1, eps=0.1) + x,
         lambda x: x * x.mean((2, 3), keepdim=True).sigmoid(),
