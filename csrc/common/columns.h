@@ -16,6 +16,19 @@ constexpr int kMaxTables = 5;
 
 enum class Other { kNone, kLikeX, kWide };
 
+// The order within a row of 4-byte values that only kernels read. Beside 16-bit pixels, a GPU
+// thread takes eight of them in two accesses. If every thread's first four stand in the first half
+// of the row, each access of a warp fills its sectors.
+struct ChannelOrder {
+  int32_t half = 0;  // Half of the channel count, or 0 for the channels' own order.
+
+  TR_HD int32_t place(uint32_t channel) const {
+    return half ? channel / 4 % 2 * half + channel / 8 * 4 + channel % 4 : channel;
+  }
+  // From a thread's first four values to its other four.
+  TR_HD int32_t gap() const { return half ? half : 4; }
+};
+
 // Buffers are contiguous, and aligned to one element only.
 struct Columns {
   Geometry geometry;
@@ -24,9 +37,13 @@ struct Columns {
   const void *x, *other;  // [pixels, channels]
   bool other_has_one_channel;
   const void* tables[kMaxTables];  // Wide, [images, channels]. Null stands for `absent_constant`.
+  ChannelOrder table_order;
 
   TR_HD int64_t cell(int32_t image, int32_t channel) const {
     return int64_t{image} * channels + channel;
+  }
+  TR_HD int64_t table_cell(int32_t image, int32_t channel) const {
+    return cell(image, table_order.place(channel));
   }
   int64_t cells() const { return cell(geometry.count, 0); }
 };

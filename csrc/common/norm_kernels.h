@@ -1,5 +1,5 @@
 // The kernels of norm.h. Each back end compiles them once, after its loops for columns.h and its
-// own `dispatch_activation`.
+// own `dispatch_activation` and `best_order`.
 //
 // Forward and backward both reduce the columns, turn each group's totals into constants per image
 // and channel, and map the elements with those.
@@ -54,6 +54,7 @@ struct NormTables {
 
   NormTables(Context& context, const NormLayer& given, int count)
       : layer(given), group_size(given.columns.channels / given.groups) {
+    layer.columns.table_order = best_order(layer.columns.dtype, layer.columns.channels);
     const int64_t pitch = ceil_div<int64_t>(layer.columns.cells(), 16) * 16;
     A* memory = context.scratch<A>(count * pitch);
     for (int table = 0; table < count; ++table) {
@@ -74,7 +75,7 @@ struct NormTables {
   TR_HD void set_forward(int32_t image, int32_t group, double mean, double variance) const {
     const double inverse = inverse_spread(variance);
     for (int32_t channel = group * group_size; channel < (group + 1) * group_size; ++channel) {
-      const int64_t cell = layer.columns.cell(image, channel);
+      const int64_t cell = layer.columns.table_cell(image, channel);
       const double scale = weight(channel) * inverse;
       const double bias = layer.bias ? static_cast<const A*>(layer.bias)[channel] : A(0);
       tables[kScale][cell] = static_cast<A>(scale);
@@ -140,8 +141,9 @@ struct NormGradients {
     const double pixels = norm.layer.columns.geometry.images[image].pixels;
     const double factor = -inverse / (pixels * norm.group_size), slope = factor * inverse * along;
     for (int32_t index = 0; index < norm.group_size; ++index) {
-      norm.tables[kSlope][first + index] = static_cast<A>(slope);
-      norm.tables[kOffset][first + index] = static_cast<A>(factor * level - slope * remainder);
+      const int64_t cell = norm.layer.columns.table_cell(image, group * norm.group_size + index);
+      norm.tables[kSlope][cell] = static_cast<A>(slope);
+      norm.tables[kOffset][cell] = static_cast<A>(factor * level - slope * remainder);
     }
   }
 };

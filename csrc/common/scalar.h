@@ -1,4 +1,4 @@
-// The floating-point element types, and the types in which they accumulate.
+// The element types, and the types in which the floating-point ones accumulate.
 #pragma once
 
 #include <cstring>
@@ -14,6 +14,8 @@
 namespace torchragged {
 
 enum class Dtype : int32_t { kFloat32, kFloat64, kFloat16, kBFloat16 };
+
+inline bool is_narrow(Dtype dtype) { return dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16; }
 
 template <class To, class From>
 TR_HD To bit_cast(From from) {
@@ -91,6 +93,20 @@ void dispatch(Dtype dtype, const Body& body) {
     case Dtype::kBFloat16:
       return body(BFloat16{});
   }
+}
+
+struct Bytes16 {
+  uint32_t words[4];
+};
+
+// Calls body(T{}) for a type T of `size` bytes, a power of two up to 16.
+template <class Body>
+void dispatch_size(int32_t size, const Body& body) {
+  if (size == 1) return body(uint8_t{});
+  if (size == 2) return body(uint16_t{});
+  if (size == 4) return body(uint32_t{});
+  if (size == 8) return body(uint64_t{});
+  body(Bytes16{});
 }
 
 }  // namespace torchragged

@@ -29,20 +29,6 @@ struct AnyElement {
   int32_t size;
 };
 
-struct alignas(16) Bytes16 {
-  uint32_t words[4];
-};
-
-// Calls body(T{}) for a type T of `size` bytes, a power of two up to 16.
-template <class Body>
-void dispatch_size(int32_t size, const Body& body) {
-  if (size == 1) return body(uint8_t{});
-  if (size == 2) return body(uint16_t{});
-  if (size == 4) return body(uint32_t{});
-  if (size == 8) return body(uint64_t{});
-  body(Bytes16{});
-}
-
 // Every `count`-th tap from the `index`-th on, so that threads can share a large window. A map says
 // by kManySources whether `sources` can be long; if not, that ignores the part.
 struct Part {
@@ -81,7 +67,8 @@ template <class Map>
 void copy_taps(Context& context, const Mapping& mapping, const AnyElement& fill, const Map& map);
 
 // Each output is the largest of its taps. Unless `indices` is null, it gets that tap's row within
-// its image, or -1 if there are no taps.
+// its image, or -1 if there are no taps. The order of channels in `indices` is the back end's own,
+// unless there is one output for each image.
 template <class Map>
 void max_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& map,
               int32_t* indices);

@@ -51,8 +51,9 @@ class Lines {
 
   // The image's first pixel, as a line.
   const A* first_pixel() {
-    return repeat(read_wide(columns_.x, columns_.dtype, element(0), columns_.channels, line(kX)),
-                  kCenter, /*always_copy=*/true);
+    return repeat(
+        view_elements(columns_.dtype, columns_.x, element(0), columns_.channels, line(kX)), kCenter,
+        /*always_copy=*/true);
   }
 
   // Points `x` and `other` at up to kLinesAtOnce lines.
@@ -63,9 +64,9 @@ class Lines {
       prefetch(columns_.x, start * size + kPrefetchBytes, bytes);
       if (other_ == Other::kLikeX) prefetch(columns_.other, start * size + kPrefetchBytes, bytes);
     }
-    x = read_wide(columns_.x, columns_.dtype, start, count, line(kX));
+    x = view_elements(columns_.dtype, columns_.x, start, count, line(kX));
     if (other_ == Other::kLikeX) {
-      other = read_wide(columns_.other, columns_.dtype, start, count, line(kOther));
+      other = view_elements(columns_.dtype, columns_.other, start, count, line(kOther));
     } else if (other_ == Other::kWide && !columns_.other_has_one_channel) {
       other = static_cast<const A*>(columns_.other) + start;
     } else if (other_ == Other::kWide) {
@@ -252,7 +253,7 @@ void map_columns(Context& context, const Columns& columns, const Formula& formul
         for (int64_t column = 0; column < width; ++column) {
           results[column] = formula(lines.template at<Formula>(0, column));
         }
-        if (!direct) write_wide(results, output, columns.dtype, start, width);
+        if (!direct) write_elements(columns.dtype, results, width, output, start);
       }
     });
   });
@@ -266,6 +267,8 @@ void for_each_item(Context& context, int32_t images, int32_t items, const Task& 
     }
   });
 }
+
+inline ChannelOrder best_order(Dtype /*dtype*/, int32_t /*channels*/) { return {}; }
 
 // Calls body with the activation as a constant, without which a loop does not vectorise. float64
 // is for checking, and makes do with kCount.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/conv.h"
+#include "cpu/elements.h"
 #include "cpu/simd.h"
 
 namespace torchragged::conv {
@@ -76,34 +77,8 @@ constexpr int64_t spaced(int64_t count) {
                             : (ceil_div(count, kLine) / 2 * 2 + 1) * kLine;
 }
 
-// The 16-bit types are widened as they are read, so only float and double have kernels.
-inline bool is_narrow(Dtype dtype) { return dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16; }
-
-// Calls body(T{}) for the element type, which accumulates in A.
-template <class A, class Body>
-void dispatch_within(Dtype dtype, const Body& body) {
-  dispatch(dtype, [&]<class T>(T element) {
-    if constexpr (std::is_same_v<Accumulator<T>, A>) body(element);
-  });
-}
-
-// These copy `count` elements of type `dtype`, from element `offset` on.
-template <class A>
-void read_elements(Dtype dtype, const void* source, int64_t offset, int64_t count, A* target);
-template <class A>
-void write_elements(Dtype dtype, const A* source, int64_t count, void* target, int64_t offset);
-
-// The elements where they lie, or widened into `copy`.
-template <class A>
-TR_HD const A* view_elements(Dtype dtype, const void* source, int64_t offset, int64_t count,
-                             A* copy) {
-  if (!is_narrow(dtype)) return static_cast<const A*>(source) + offset;
-  read_elements(dtype, source, offset, count, copy);
-  return copy;
-}
-
-// The same for the output's gradient, readable up to a whole number of vectors. What follows the
-// elements is arbitrary, and reaches only sums that are never written.
+// view_elements for the output's gradient, readable up to a whole number of vectors. What follows
+// the elements is arbitrary, and reaches only sums that are never written.
 template <class A>
 TR_HD const A* view_grads(const WeightPass& p, int64_t offset, int64_t count, A* copy) {
   const bool fits = offset + round_up(count, kLanes<A>) <= p.pass.to.pixels * p.pass.out_channels();

@@ -1,15 +1,12 @@
 #include "common/pack.h"
 
-#include <array>
-
 #include "cpu/spans.h"
 
 namespace torchragged {
 namespace {
 
-constexpr int64_t kBytesPerThread = 1u << 18u;
-constexpr int64_t kTileBytes =
-    1u << 14u;  // Stays in the L1 cache while its channels are filled in.
+constexpr int64_t kBytesPerThread = 1 << 18;
+constexpr int64_t kTileBytes = 1 << 14;  // Stays in L1 while its channels are filled in.
 
 // With the channel count known, the compiler turns this into vector shuffles.
 template <int kChannels, class T>
@@ -73,18 +70,7 @@ void pack(Context& context, const PackImages& p) {
 }  // namespace
 
 TR_KERNEL(PackImages) {
-  switch (p.element_bytes) {
-    case 1:
-      return pack<uint8_t>(context, p);
-    case 2:
-      return pack<uint16_t>(context, p);
-    case 4:
-      return pack<uint32_t>(context, p);
-    case 8:
-      return pack<uint64_t>(context, p);
-    default:
-      return pack<std::array<uint64_t, 2>>(context, p);
-  }
+  dispatch_size(p.element_bytes, [&]<class T>(T) { pack<T>(context, p); });
 }
 
 }  // namespace torchragged

@@ -1,11 +1,10 @@
-// What the memory-bound loops share: threads take equal spans of rows whatever the images' sizes,
-// and 16-bit elements pass through small float buffers, so that each loop is compiled only twice.
+// What the memory-bound loops share: threads take equal spans of rows whatever the images' sizes.
 #pragma once
 
 #include <algorithm>
 
 #include "common/geometry.h"
-#include "common/scalar.h"
+#include "cpu/elements.h"
 
 namespace torchragged {
 
@@ -33,32 +32,6 @@ constexpr int64_t kPrefetchBytes = 3072;
 TR_HD void prefetch(const void* base, int64_t start, int64_t bytes) {
   for (int64_t byte = 0; byte < bytes; byte += 64)
     __builtin_prefetch(static_cast<const char*>(base) + start + byte);
-}
-
-inline bool is_narrow(Dtype dtype) { return dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16; }
-
-// Both take 16-bit types only.
-void widen(const void* data, Dtype dtype, int64_t start, int64_t count, float* wide);
-void narrow(const float* wide, void* data, Dtype dtype, int64_t start, int64_t count);
-
-// `count` elements from `start` on: where they lie, or else widened into `buffer`.
-template <class A>
-const A* read_wide(const void* data, Dtype dtype, int64_t start, int64_t count, A* buffer) {
-  if constexpr (std::is_same_v<A, float>) {
-    if (is_narrow(dtype)) {
-      widen(data, dtype, start, count, buffer);
-      return buffer;
-    }
-  }
-  return static_cast<const A*>(data) + start;
-}
-
-template <class A>
-void write_wide(const A* wide, void* data, Dtype dtype, int64_t start, int64_t count) {
-  if constexpr (std::is_same_v<A, float>) {
-    if (is_narrow(dtype)) return narrow(wide, data, dtype, start, count);
-  }
-  std::copy_n(wide, count, static_cast<A*>(data) + start);
 }
 
 }  // namespace torchragged

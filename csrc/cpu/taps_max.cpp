@@ -124,7 +124,7 @@ class GridWorker {
     } else {
       wide_.resize(std::max<size_t>(wide_.size(), count));
       compute(strip, rows, columns, wide_.data());
-      narrow(wide_.data(), mapping_.output, dtype_, start, count);
+      write_elements(dtype_, wide_.data(), count, mapping_.output, start);
     }
   }
 

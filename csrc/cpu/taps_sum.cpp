@@ -86,7 +86,8 @@ class SumWorker {
       } else {
         blend_columns<0>(columns, first, last, results);
       }
-      if (!direct) write_wide(results, mapping_.output, dtype_, start, (last - first) * channels_);
+      if (!direct)
+        write_elements(dtype_, results, (last - first) * channels_, mapping_.output, start);
     }
   }
 
@@ -130,8 +131,8 @@ class SumWorker {
     A weights[kRowsAtOnce];
     for (int tap = 0; tap < kCount; ++tap) {
       const int64_t start = (strip.input_row(taps[tap].index) + tile.low) * channels_;
-      inputs[tap] = read_wide(mapping_.input, dtype_, start, count,
-                              is_narrow(dtype_) ? line(2 + tap) : nullptr);
+      inputs[tap] = view_elements(dtype_, mapping_.input, start, count,
+                                  is_narrow(dtype_) ? line(2 + tap) : nullptr);
       weights[tap] = taps[tap].weight;
     }
     A* sums = line(0);

@@ -32,7 +32,8 @@ struct ColumnReader {
 #pragma unroll
     for (int table = 0; table < Formula::kTables; ++table) {
       if (const A* values = static_cast<const A*>(columns.tables[table])) {
-        constants[table] = load_packs<kCount>(values + columns.cell(image, channel));
+        constants[table] = load_packs<kCount>(values + columns.table_cell(image, channel),
+                                              columns.table_order.gap());
       } else {
         constants[table] = repeated(A(absent_constant(table)));
       }

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "common/geometry.h"
+#include "common/columns.h"
 #include "cuda/device.cuh"
 
 namespace torchragged {
@@ -90,14 +90,20 @@ void dispatch_packs(Dtype dtype, int32_t channels, bool aligned, const Body& bod
   }
 }
 
-// As load_pack, for the 4-byte values that go with a pack of 2-byte elements too.
+inline ChannelOrder best_order(Dtype dtype, int32_t channels) {
+  return {is_narrow(dtype) && channels % 8 == 0 ? channels / 2 : 0};
+}
+
+// As load_pack, and for the 4-byte values that go with a pack of 2-byte elements: their halves lie
+// `gap` apart.
 template <int kCount, class T>
-TR_DEVICE Pack<T, kCount> load_packs(const T* address, Site site = Site::current()) {
+TR_DEVICE Pack<T, kCount> load_packs(const T* address, int32_t gap = kPackSize<T>,
+                                     Site site = Site::current()) {
   if constexpr (kCount <= kPackSize<T>) {
     return load_pack<kCount>(address, site);
   } else {
     const Pack<T, kCount / 2> halves[] = {load_pack<kCount / 2>(address, site),
-                                          load_pack<kCount / 2>(address + kCount / 2, site)};
+                                          load_pack<kCount / 2>(address + gap, site)};
     Pack<T, kCount> whole;
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
@@ -107,16 +113,17 @@ TR_DEVICE Pack<T, kCount> load_packs(const T* address, Site site = Site::current
   }
 }
 
-// Stores value(0) to value(kCount - 1), in accesses of up to 16 bytes.
+// Stores value(0) to value(kCount - 1), in accesses of up to 16 bytes that start `gap` apart.
 template <int kCount, class T, class Value>
-TR_DEVICE void store_packs(T* address, const Value& value, Site site = Site::current()) {
+TR_DEVICE void store_packs(T* address, const Value& value, int32_t gap = kPackSize<T>,
+                           Site site = Site::current()) {
   constexpr int kStep = kCount < kPackSize<T> ? kCount : kPackSize<T>;
 #pragma unroll
   for (int start = 0; start < kCount; start += kStep) {
     Pack<T, kStep> pack;
 #pragma unroll
     for (int index = 0; index < kStep; ++index) pack[index] = static_cast<T>(value(start + index));
-    store_pack(address + start, pack, site);
+    store_pack(address + int64_t{start / kStep} * gap, pack, site);
   }
 }
 

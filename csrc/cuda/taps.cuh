@@ -49,6 +49,7 @@ struct alignas(2 * sizeof(A)) Gathered {
 template <class A>
 struct TapAt {
   int64_t input, output;
+  int32_t channel;
   int32_t input_row, output_row;  // Within their images.
   A weight;
 };
@@ -72,17 +73,21 @@ struct SumTaps {
   }
 
   template <int kCount>
-  TR_DEVICE void store_rows(const Gathered<A> (& /*sums*/)[kCount], int64_t /*output*/) const {}
+  TR_DEVICE void store_rows(const Gathered<A> (& /*sums*/)[kCount], int64_t /*output*/,
+                            int32_t /*channel*/) const {}
 };
 
 template <class A, bool kTransposed>
 struct RouteTaps : SumTaps<A> {
   const int32_t* indices;
+  ChannelOrder order;
 
   template <class T, int kCount>
   TR_DEVICE void take(Gathered<A> (&sums)[kCount], const Pack<T, kCount>& values,
                       const TapAt<A>& tap) const {
-    const auto chosen = load_packs<kCount>(indices + (kTransposed ? tap.input : tap.output));
+    const int32_t shift = sizeof(T) == 2 ? order.place(tap.channel) - tap.channel : 0;
+    const auto chosen =
+        load_packs<kCount>(indices + (kTransposed ? tap.input : tap.output) + shift, order.gap());
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
       const bool joined = chosen[index] == (kTransposed ? tap.output_row : tap.input_row);
@@ -96,6 +101,7 @@ struct MaxTaps {
   using Wide = A;
   static constexpr double kInitial = -HUGE_VAL;
   int32_t* indices;
+  ChannelOrder order;
 
   template <class T, int kCount>
   TR_DEVICE void take(Gathered<A> (&best)[kCount], const Pack<T, kCount>& values,
@@ -116,8 +122,12 @@ struct MaxTaps {
   }
 
   template <int kCount>
-  TR_DEVICE void store_rows(const Gathered<A> (&best)[kCount], int64_t output) const {
-    if (indices) store_packs<kCount>(indices + output, [&](int index) { return best[index].row; });
+  TR_DEVICE void store_rows(const Gathered<A> (&best)[kCount], int64_t output,
+                            int32_t channel) const {
+    if (indices == nullptr) return;
+    store_packs<kCount>(
+        indices + output + order.place(channel), [&](int index) { return best[index].row; },
+        order.gap());
   }
 };
 
@@ -126,9 +136,15 @@ struct MaxTaps {
 template <class A>
 struct Split {
   int32_t y_bits, x_bits;
-  Gathered<A>* parts;  // [output pixels, parts, channels]
+  // [output pixels, parts, channels], with the n-th 16 bytes of every thread's pack side by side.
+  Gathered<A>* parts;
+  int32_t pack_size;
 
   TR_HD int32_t bits() const { return y_bits + x_bits; }
+  TR_DEVICE int32_t place(int32_t channel, int32_t channels) const {
+    const int32_t piece = min(pack_size, kPackSize<Gathered<A>>), within = channel % pack_size;
+    return (within / piece * (channels / pack_size) + channel / pack_size) * piece + within % piece;
+  }
 };
 
 template <class T, int kCount, class Op, class Map, class A = typename Op::Wide>
@@ -146,7 +162,7 @@ __global__ void __launch_bounds__(kRowThreads, kCount == 8 ? 2 : 3)
     const Part y_part{(item >> split.x_bits) & (y_parts - 1), y_parts};
     const Part x_part{item & (x_parts - 1), x_parts};
     at.move(mapping, row);
-    const int64_t output = row * channels + channel;
+    const int64_t output = row * channels;
     Gathered<A> gathered[kPacks][kCount];
 #pragma unroll
     for (int index = 0; index < kPacks * kCount; ++index) {
@@ -163,46 +179,55 @@ __global__ void __launch_bounds__(kRowThreads, kCount == 8 ? 2 : 3)
           const int32_t step = channel + pack * pack_step < mapping.channels ? pack * pack_step : 0;
           op.take(gathered[pack],
                   load_pack<kCount>(static_cast<const T*>(mapping.input) + input + step),
-                  {input + step, output + step, input_row, at.row, y_weight * x_weight});
+                  {input + step, output + channel + step, channel + step, input_row, at.row,
+                   y_weight * x_weight});
         }
       });
     });
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
-      const int32_t step = pack * pack_step;
-      if (channel + step >= mapping.channels) break;
+      const int32_t own = channel + pack * pack_step;
+      if (own >= mapping.channels) break;
       if (Map::kManySources && split.parts) {
-        store_packs<kCount>(split.parts + item * channels + channel + step,
-                            [&](int index) { return gathered[pack][index]; });
+        constexpr int kStores = ceil_div(kCount, kPackSize<Gathered<A>>);
+        store_packs<kCount>(
+            split.parts + item * channels + own / kStores,
+            [&](int index) { return gathered[pack][index]; }, mapping.channels / kStores);
       } else {
-        store_packs<kCount>(static_cast<T*>(mapping.output) + output + step,
+        store_packs<kCount>(static_cast<T*>(mapping.output) + output + own,
                             [&](int index) { return gathered[pack][index].value; });
-        op.store_rows(gathered[pack], output + step);
+        op.store_rows(gathered[pack], output, own);
       }
     }
   }
 }
 
-// A warp per output element.
+// A block merges this many channels of one output, which fill whole sectors of parts and indices.
+constexpr int kPartLanes = 16, kPartWays = kRowThreads / kPartLanes;
+
 template <class Op, class A = typename Op::Wide>
 __global__ void __launch_bounds__(kRowThreads)
     merge_parts_kernel(Mapping mapping, Dtype dtype, Split<A> split, Op op) {
-  const int64_t element = (int64_t{blockIdx.x} * kRowThreads + threadIdx.x) / kWarpSize;
-  const int64_t row = element / mapping.channels, channel = element % mapping.channels;
-  if (row >= mapping.target.pixels) return;
-  const int lane = threadIdx.x % kWarpSize;
+  const int32_t channels = mapping.channels, blocks_across = ceil_div(channels, kPartLanes);
+  const int64_t row = blockIdx.x / blocks_across;
+  const int32_t channel = blockIdx.x % blocks_across * kPartLanes + threadIdx.x % kPartLanes;
+  const int32_t parts = channel < channels ? 1 << split.bits() : 0;
+  const int32_t place = split.place(channel, channels);
   Gathered<A> merged[] = {{A(Op::kInitial), -1}};
-  for (int32_t part = lane; part < 1 << split.bits(); part += kWarpSize) {
+#pragma unroll 4
+  for (int32_t part = threadIdx.x / kPartLanes; part < parts; part += kPartWays) {
     const int64_t item = (row << split.bits()) + part;
-    merged[0] = Op::merge(merged[0], load_global(split.parts + item * mapping.channels + channel));
+    merged[0] = Op::merge(merged[0], load_global(split.parts + item * channels + place));
   }
-  for (int mask = 1; mask < kWarpSize; mask *= 2) {
-    merged[0] = Op::merge(merged[0],
-                          {shuffle_xor(merged[0].value, mask), shuffle_xor(merged[0].row, mask)});
+  const Shared<Gathered<A>> shares;
+  shares.store(threadIdx.x, merged[0]);
+  sync_block();
+  if (threadIdx.x >= kPartLanes || channel >= channels) return;
+  for (int way = 1; way < kPartWays; ++way) {
+    merged[0] = Op::merge(merged[0], shares.load(way * kPartLanes + threadIdx.x));
   }
-  if (lane != 0) return;
-  store_any(mapping.output, dtype, element, merged[0].value);
-  op.store_rows(merged, element);
+  store_any(mapping.output, dtype, row * channels + channel, merged[0].value);
+  op.store_rows(merged, row * channels, channel);
 }
 
 // Judges a window's size by how much the op shrinks an image.
@@ -211,7 +236,7 @@ Split<A> plan_split(Context& context, const Mapping& mapping, int64_t threads) {
   constexpr int kMostBits = 6;    // Times the largest dilation, this fits 32 bits.
   constexpr int kLeastTaps = 16;  // Per thread.
   const int64_t wanted = threads_to_fill(context);
-  Split<A> split{0, 0, nullptr};
+  Split<A> split{};
   int64_t height = 0, width = 0;
   for (int32_t index = 0; threads < wanted && index < mapping.source.count; ++index) {
     const Image &in = mapping.source.host[index], &out = mapping.target.host[index];
@@ -234,7 +259,7 @@ template <class Op, class Map>
 void gather(Context& context, const Mapping& mapping, Dtype dtype, const Op& op, const Map& map,
             const int32_t* indices) {
   using A = typename Op::Wide;
-  Split<A> split{0, 0, nullptr};
+  Split<A> split{};
   const auto run = [&]<class T>(T, auto count) {
     constexpr int kCount = decltype(count)::value;
     const auto tile = [&] {
@@ -242,6 +267,7 @@ void gather(Context& context, const Mapping& mapping, Dtype dtype, const Op& op,
                       kThreadPacks<kCount * sizeof(T)>, kTapRounds);
     };
     if (Map::kManySources) split = plan_split<A>(context, mapping, tile().threads());
+    split.pack_size = kCount;
     const RowTiles tiles = tile();
     launch<gather_kernel<T, kCount, Op, Map>>(context, tiles.shape(), mapping, tiles, split, op,
                                               map);
@@ -249,8 +275,9 @@ void gather(Context& context, const Mapping& mapping, Dtype dtype, const Op& op,
   dispatch_packs<A>(dtype, mapping.channels, all_aligned(mapping.input, mapping.output, indices),
                     run);
   if (split.parts == nullptr) return;
-  const int64_t threads = int64_t{mapping.target.pixels} * mapping.channels * kWarpSize;
-  launch<merge_parts_kernel<Op>>(context, {{ceil_div<int64_t>(threads, kRowThreads)}, kRowThreads},
+  const int64_t blocks = int64_t{mapping.target.pixels} * ceil_div(mapping.channels, kPartLanes);
+  launch<merge_parts_kernel<Op>>(context,
+                                 {{blocks}, kRowThreads, kRowThreads * sizeof(Gathered<A>)},
                                  mapping, dtype, split, op);
 }
 
@@ -259,19 +286,27 @@ void sum_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& 
   gather(context, mapping, dtype, SumTaps<A>{}, map, nullptr);
 }
 
+// With one output for each image, the indices may be those of ImageMax.
+inline ChannelOrder index_order(const Geometry& pooled, Dtype dtype, int32_t channels) {
+  return pooled.pixels == pooled.count ? ChannelOrder{} : best_order(dtype, channels);
+}
+
 template <class Map>
 void max_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& map,
               int32_t* indices) {
+  const ChannelOrder order = index_order(mapping.target, dtype, mapping.channels);
   dispatch_wide(dtype, [&]<class A>(A) {
-    gather(context, mapping, dtype, MaxTaps<A>{indices}, map, indices);
+    gather(context, mapping, dtype, MaxTaps<A>{indices, order}, map, indices);
   });
 }
 
 template <bool kTransposed, class Map>
 void route_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& map,
                 const int32_t* indices) {
+  const ChannelOrder order =
+      index_order(kTransposed ? mapping.source : mapping.target, dtype, mapping.channels);
   dispatch_wide(dtype, [&]<class A>(A) {
-    gather(context, mapping, dtype, RouteTaps<A, kTransposed>{{}, indices}, map, indices);
+    gather(context, mapping, dtype, RouteTaps<A, kTransposed>{{}, indices, order}, map, indices);
   });
 }
 
