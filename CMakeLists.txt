@@ -19,15 +19,18 @@ find_package(pybind11 CONFIG REQUIRED)
 
 # Only this module touches torch, through its stable ABI: one binary serves 2.11 and later.
 file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
-pybind11_add_module(_C NO_EXTRAS csrc/module.cpp ${op_sources})
+pybind11_add_module(_C NO_EXTRAS ${op_sources} csrc/module.cpp)
 target_include_directories(_C SYSTEM PRIVATE "${TORCH_ROOT}/include")
 target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020b000000000000)
+target_precompile_headers(_C PRIVATE
+  <torch/csrc/stable/library.h> <torch/csrc/stable/ops.h> <torch/csrc/stable/tensor.h>)
+# Optimising the bindings takes seconds, and no op goes through them. They come last above, so that
+# the linker keeps the ops' copy of any inline function.
+set_source_files_properties(csrc/module.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 target_link_directories(_C PRIVATE "${TORCH_ROOT}/lib")
 target_link_libraries(_C PRIVATE torch_cpu ${CMAKE_DL_LIBS})
 # torch is always imported first, and the one that we built against may be gone by then.
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
-
-add_subdirectory(csrc/cpu)
 
 if(TORCHRAGGED_CUDA)
   include(CheckLanguage)
@@ -38,3 +41,6 @@ if(TORCHRAGGED_CUDA AND CMAKE_CUDA_COMPILER)
 else()
   message(WARNING "torchragged: no nvcc, or TORCHRAGGED_CUDA=0: building for the CPU only")
 endif()
+
+# Last, so that its many short files fill the cores while nvcc finishes.
+add_subdirectory(csrc/cpu)

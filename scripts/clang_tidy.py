@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,8 +13,12 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def host_commands(tree: Path) -> list[dict[str, str]]:
-    commands = json.loads((tree / "compile_commands.json").read_text())
-    return [entry for entry in commands if "nvcc" not in entry["command"].split()[0]]
+    """Less nvcc's generated units, and less the precompiled headers, which only GCC can read."""
+    return [
+        {**entry, "command": re.sub(r" -Winvalid-pch -include \S+", "", entry["command"])}
+        for entry in json.loads((tree / "compile_commands.json").read_text())
+        if not Path(entry["file"]).is_relative_to(tree)
+    ]
 
 
 def main() -> int:

@@ -7,7 +7,7 @@
 
 namespace torchragged {
 
-// In the order of ACTIVATIONS in python/torchragged/ops/activation.py.
+// In the order of ACTIVATIONS in python/torchragged/_ops/activation.py.
 enum class Activation : int32_t {
   kNone,
   kRelu,

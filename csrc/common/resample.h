@@ -7,7 +7,7 @@
 
 namespace torchragged {
 
-// Both in the order of their names in python/torchragged/ops/resample.py.
+// Both in the order of their names in python/torchragged/_ops/resample.py.
 enum class Interpolation : int32_t { kNearest, kNearestExact, kBilinear, kBicubic, kCount };
 enum class Border : int32_t { kConstant, kReflect, kReplicate, kCircular, kCount };
 

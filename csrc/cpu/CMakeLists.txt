@@ -6,6 +6,8 @@ function(add_cpu_backend name)
   add_library(torchragged_${name} MODULE ${sources})
   # These two let loops with comparisons and square roots vectorise; neither changes a value.
   target_compile_options(torchragged_${name} PRIVATE -fno-math-errno -fno-trapping-math ${ARGN})
+  target_precompile_headers(torchragged_${name} PRIVATE
+    <algorithm> <atomic> <cmath> <functional> <memory> <numeric> <sstream> <vector>)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -14,9 +14,19 @@ list(JOIN targets " " targets)
 set_property(SOURCE ../module.cpp TARGET_DIRECTORY _C APPEND PROPERTY COMPILE_DEFINITIONS
   "TR_CUDA_BUILD=\"${targets}, by nvcc ${CMAKE_CUDA_COMPILER_VERSION}\"")
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu)
-add_library(torchragged_cuda MODULE ${sources} runtime.cpp)
-set_source_files_properties(runtime.cpp PROPERTIES LANGUAGE CUDA)
+# nvcc spends seconds on the headers of each file and cannot precompile them, so the sources are
+# dealt into a few units. Names that are local to a file must differ from those of the others.
+file(GLOB_RECURSE sources RELATIVE ${PROJECT_SOURCE_DIR}/csrc CONFIGURE_DEPENDS *.cu *.cpp)
+set(turn 0)
+foreach(source IN LISTS sources)
+  string(APPEND includes_${turn} "#include \"${source}\"\n")
+  math(EXPR turn "(${turn} + 1) % 4")
+endforeach()
+add_library(torchragged_cuda MODULE)
+foreach(turn RANGE 3)
+  file(CONFIGURE OUTPUT unit_${turn}.cu CONTENT "@includes_${turn}@" @ONLY)
+  target_sources(torchragged_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/unit_${turn}.cu)
+endforeach()
 set_target_properties(torchragged_cuda PROPERTIES
   CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 target_compile_options(torchragged_cuda PRIVATE

@@ -28,18 +28,31 @@ TR_DEVICE Pack<uint32_t, kWords> load_or_zero(uintptr_t source, bool valid, Site
   return to;
 }
 
-// Starts a copy to shared memory, which writes zeros and reads nothing unless `valid`.
+// The same for 2 bytes, which it widens with zeros.
+TR_DEVICE uint32_t load_short_or_zero(uintptr_t source, bool valid) {
+  uint32_t to = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u16 %0, [%1]; }"
+               : "+r"(to)
+               : "l"(source), "r"(int{valid}));
+  return to;
+}
+
+// Starts a copy to shared memory, which writes zeros and reads nothing unless `valid`. Only the
+// predicate, and not a source size of 0, is specified to ignore the address.
 template <int kBytes, bool kThroughL1>
 TR_DEVICE void copy_async(int offset, uintptr_t source, bool valid) {
-  static_assert(kBytes == 16 || (kBytes == 8 && kThroughL1));
+  static_assert(kBytes == 16 || ((kBytes == 4 || kBytes == 8) && kThroughL1));
   const uint32_t address = shared_address(offset);
-  const int read = valid ? kBytes : 0;
   if constexpr (kThroughL1) {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(address),
-                 "l"(source), "n"(kBytes), "r"(read));
+    asm volatile(
+        "{ .reg .pred ignore; setp.eq.u32 ignore, %3, 0;"
+        "cp.async.ca.shared.global.L2::128B [%0], [%1], %2, ignore; }" ::"r"(address),
+        "l"(source), "n"(kBytes), "r"(int{valid}));
   } else {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address),
-                 "l"(source), "r"(read));
+    asm volatile(
+        "{ .reg .pred ignore; setp.eq.u32 ignore, %2, 0;"
+        "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, ignore; }" ::"r"(address),
+        "l"(source), "r"(int{valid}));
   }
 }
 

@@ -1,4 +1,4 @@
-// Every call into the CUDA runtime. None of them waits for the device.
+// Every call into the CUDA runtime. Only a kernel's first launch, which loads it, may wait.
 #include "cuda/platform.cuh"
 
 namespace torchragged {
@@ -35,7 +35,7 @@ int attribute(const Context& context, cudaDeviceAttr name) {
 
 TR_KERNEL(PrepareStream) {
   static_cast<void>(p);
-  // This library has a runtime of its own, whose current device is not always torch's.
+  // A new thread may have no current context yet.
   expect_success(cudaSetDevice(context.device), "select the card");
   cudaStreamCaptureStatus capture{};
   expect_success(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &capture),

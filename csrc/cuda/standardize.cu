@@ -1,12 +1,10 @@
 #include <vector>
 
 #include "common/standardize.h"
-#include "cuda/device.cuh"
+#include "cuda/rows.cuh"
 
 namespace torchragged {
 namespace {
-
-constexpr int kThreads = 256;
 
 // A thread makes 16 bytes of output. Packs run across pixels, so any channel count fills them.
 template <class In, class Out>
@@ -14,7 +12,7 @@ __global__ void standardize_kernel(const In* x, Out* output,
                                    const ChannelConstants<Accumulator<Out>>* constants,
                                    int64_t elements, int32_t channels, bool aligned) {
   constexpr int kCount = kPackSize<Out>;
-  const int64_t start = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kCount;
+  const int64_t start = (int64_t{blockIdx.x} * kRowThreads + threadIdx.x) * kCount;
   auto channel = static_cast<int32_t>(start % channels);
   const auto next = [&](In value) {
     const auto [center, scale] = load_global(constants + channel);
@@ -41,8 +39,8 @@ void standardize(Context& context, const Standardize& p, const In* x, Out* outpu
   for (int32_t channel = 0; channel < p.channels; ++channel) {
     constants[channel] = {static_cast<A>(p.center[channel]), static_cast<A>(p.scale[channel])};
   }
-  const int64_t blocks = ceil_div(p.elements, int64_t{kThreads} * kPackSize<Out>);
-  launch<standardize_kernel<In, Out>>(context, {{blocks}, kThreads}, x, output,
+  const int64_t blocks = ceil_div(p.elements, int64_t{kRowThreads} * kPackSize<Out>);
+  launch<standardize_kernel<In, Out>>(context, {{blocks}, kRowThreads}, x, output,
                                       context.upload(constants.data(), p.channels), p.elements,
                                       p.channels, all_aligned(x, output));
 }

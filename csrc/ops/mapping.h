@@ -4,7 +4,7 @@
 #include "common/taps.h"
 #include "ops/call.h"
 
-// How the schema of a linear op starts; see python/torchragged/ops/linear.py.
+// How the schema of a linear op starts; see python/torchragged/_ops/linear.py.
 #define TR_LINEAR_MAP \
   "(Tensor x, Tensor sizes, Tensor out_sizes, SymInt out_pixels, bool transposed, "
 

@@ -9,8 +9,9 @@
 namespace torchragged {
 namespace {
 
-constexpr size_t kMaxTables = 256;
+constexpr size_t kMaxEntries = 256;
 constexpr size_t kMaxBytes = size_t{64} << 20;
+constexpr uintptr_t kPerThreadStream = 2;  // cudaStreamPerThread: another stream in each thread.
 
 struct Entry {
   int device;
@@ -46,6 +47,7 @@ Tensor upload(const Tensor& like, const void* host, int64_t bytes) {
 }  // namespace
 
 Tensor table_on_device(const Tensor& like, void* stream, const void* host, int64_t bytes) {
+  if (reinterpret_cast<uintptr_t>(stream) == kPerThreadStream) return upload(like, host, bytes);
   const std::string_view contents(static_cast<const char*>(host), bytes);
   const int device = like.get_device_index();
   Cache& tables = cache();
@@ -63,7 +65,7 @@ Tensor table_on_device(const Tensor& like, void* stream, const void* host, int64
   tables.entries.push_front({device, stream, std::string(contents), table});
   tables.bytes += contents.size();
   ++tables.uploads;
-  while (tables.entries.size() > kMaxTables || tables.bytes > kMaxBytes) {
+  while (tables.entries.size() > kMaxEntries || tables.bytes > kMaxBytes) {
     tables.bytes -= tables.entries.back().contents.size();
     tables.entries.pop_back();
   }

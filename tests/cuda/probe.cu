@@ -36,7 +36,7 @@ __global__ void probe_matrices(Buffers p) {
   p.out[threadIdx.x] = words;
 }
 
-// Five ways to move a lane's 16 bytes. Every third lane names no memory and must get zeros.
+// Six ways to move a lane's 16 bytes. Every third lane names no memory and must get zeros.
 __global__ void probe_copies(Buffers p) {
   const int lane = threadIdx.x;
   const bool valid = lane % 3 != 0;
@@ -47,7 +47,8 @@ __global__ void probe_copies(Buffers p) {
   commit_copies();
   copy_async<16, true>(16 * (kWarpSize + lane), source, valid);
   copy_async<8, true>(16 * (2 * kWarpSize + lane), source, valid);
-  copy_async<8, true>(16 * (2 * kWarpSize + lane) + 8, source + 8, valid);
+  copy_async<4, true>(16 * (2 * kWarpSize + lane) + 8, source + 8, valid);
+  copy_async<4, true>(16 * (2 * kWarpSize + lane) + 12, source + 12, valid);
   commit_copies();
   wait_copies<1>();
   p.out[lane] = shared.load(lane);
@@ -57,6 +58,11 @@ __global__ void probe_copies(Buffers p) {
   p.out[3 * kWarpSize + lane] = load_or_zero<4>(source, valid);
   const auto low = load_or_zero<2>(source, valid), high = load_or_zero<2>(source + 8, valid);
   p.out[4 * kWarpSize + lane] = {low[0], low[1], high[0], high[1]};
+  const auto word = [&](int byte) {
+    return load_short_or_zero(source + byte, valid) | load_short_or_zero(source + byte + 2, valid)
+                                                          << 16;
+  };
+  p.out[5 * kWarpSize + lane] = {word(0), word(4), word(8), word(12)};
 }
 
 __global__ void probe_conversions(Buffers p) {

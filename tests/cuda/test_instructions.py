@@ -116,13 +116,13 @@ def operands(name):
         shared = integers(32 << 10).to(TYPES[details[0]])
         return shared, descriptors, torch.zeros(128, int(details[1]) // 2)
     words = torch.randn(2, 32, 4).view(torch.int32) | 1  # No ties, which cards round differently.
-    return *words, torch.zeros(5, 32, 4, dtype=torch.int32)
+    return *words, torch.zeros(6, 32, 4, dtype=torch.int32)
 
 
 def test_copies_fill_with_zeros():
     a, b, out = operands("copies")
     expected = a * (torch.arange(32) % 3 != 0)[:, None]
-    assert torch.equal(emulate("copies", a, b, out), expected.expand(5, -1, -1))
+    assert torch.equal(emulate("copies", a, b, out), expected.expand(6, -1, -1))
 
 
 def test_conversions_round_to_nearest():

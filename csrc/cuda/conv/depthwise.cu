@@ -9,7 +9,7 @@
 namespace torchragged::conv {
 namespace {
 
-constexpr int kThreads = 256, kResident = 2, kWaves = 3;
+constexpr int kStripBlocks = 2, kWaves = 3;  // Blocks on a multiprocessor at once, and in turn.
 constexpr int kChannels = 4, kMaxLanes = 16;
 
 // Strips whose windows fit the registers.
@@ -30,7 +30,7 @@ struct Strips {
 
   TR_DEVICE int lane() const { return threadIdx.x % lanes; }
   TR_DEVICE int slot() const { return threadIdx.x / lanes; }
-  TR_HD int slots() const { return kThreads / lanes; }
+  TR_HD int slots() const { return kBlockThreads / lanes; }
   TR_DEVICE int first_channel() const { return blockIdx.x % slabs * lanes * kChannels; }
   TR_DEVICE int split() const { return blockIdx.x / slabs; }
   TR_HD int splits() const { return (grid.pixels - 1) / block_strips + 1; }
@@ -80,7 +80,7 @@ TR_DEVICE void multiply_add(Floats& sum, const Floats& a, const Floats& b) {
 template <class T, int kKernel>
 TR_DEVICE void stage_weights(const Pass& p, const Strips& strips) {
   const int width = strips.lanes * kChannels;
-  for (int index = threadIdx.x; index < kKernel * kKernel * width; index += kThreads) {
+  for (int index = threadIdx.x; index < kKernel * kKernel * width; index += kBlockThreads) {
     const int channel = strips.first_channel() + index % width;
     const int tap = p.input_grad ? kKernel * kKernel - 1 - index / width : index / width;
     if (channel >= strips.channels) continue;
@@ -115,7 +115,7 @@ TR_DEVICE void write_strip(const Output& output, Floats (&sums)[kStrip], int cha
 // The forward pass has a spread of 1. The input gradient has a stride of 1, reversed taps, and the
 // layer's stride as its spread; its strips start where that division is whole.
 template <class T, int kKernel, int kStride, int kSpread>
-__global__ void __launch_bounds__(kThreads, kResident)
+__global__ void __launch_bounds__(kBlockThreads, kStripBlocks)
     depthwise(const __grid_constant__ Pass p, const __grid_constant__ Strips strips) {
   constexpr int kStrip = kSlidingStrip<kStride>;
   constexpr int kWindow = ((kStrip - 1) * kStride + kKernel - 1) / kSpread + 1;
@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
 
 // A thread sums one row of taps over every few strips; the block then adds up these streams.
 template <class T, int kKernel, int kStride>
-__global__ void __launch_bounds__(kThreads, kResident)
+__global__ void __launch_bounds__(kBlockThreads, kStripBlocks)
     depthwise_weight_grad(const __grid_constant__ ConvWeightGrad p,
                           const __grid_constant__ Strips strips, float* partials) {
   constexpr int kStrip = kWeightGradStrip<T, kKernel, kStride>;
@@ -194,7 +194,8 @@ __global__ void __launch_bounds__(kThreads, kResident)
     });
   }
 #pragma unroll
-  for (int k = 0; k < kKernel; ++k) Shared<Floats>{}.store(k * kThreads + threadIdx.x, sums[k]);
+  for (int k = 0; k < kKernel; ++k)
+    Shared<Floats>{}.store(k * kBlockThreads + threadIdx.x, sums[k]);
   sync_block();
 
   if (channel >= strips.channels || stream != 0) return;
@@ -203,8 +204,8 @@ __global__ void __launch_bounds__(kThreads, kResident)
   for (int k = 0; k < kKernel; ++k) {
     Floats total{};
     for (int other = 0; other < streams; ++other) {
-      total = total +
-              Shared<Floats>{}.load(k * kThreads + other * kKernel * strips.lanes + threadIdx.x);
+      total = total + Shared<Floats>{}.load(k * kBlockThreads + other * kKernel * strips.lanes +
+                                            threadIdx.x);
     }
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
@@ -228,7 +229,7 @@ Strips make_strips(Context& context, const ConvLayer& layer, const Geometry& pix
   // Slabs begin on a 32-byte sector.
   strips.lanes = strips.slabs == 1 ? packs : ceil_div(packs, 4 * strips.slabs) * 4;
   const int splits =
-      std::max(kWaves * kResident * current_card(context).multiprocessors / strips.slabs, 1);
+      std::max(kWaves * kStripBlocks * current_card(context).multiprocessors / strips.slabs, 1);
   strips.block_strips =
       ceil_div(ceil_div(strips.grid.pixels, splits), strips.slots()) * strips.slots();
   strips.lead = lead;
@@ -274,7 +275,7 @@ bool try_depthwise(Context& context, const Pass& pass) {
     const int length = pass.input_grad ? kSlidingStrip<1> : kSlidingStrip<kStride>;
     const Strips strips = make_strips(context, pass.layer, pass.to(), length, lead);
     const LaunchShape shape{{int64_t{strips.splits()} * strips.slabs},
-                            kThreads,
+                            kBlockThreads,
                             kKernel * kKernel * strips.lanes * int{sizeof(Floats)}};
     pass.input_grad ? launch<depthwise<T, kKernel, 1, kStride>>(context, shape, pass, strips)
                     : launch<depthwise<T, kKernel, kStride, 1>>(context, shape, pass, strips);
@@ -290,8 +291,8 @@ bool try_depthwise(Context& context, const ConvWeightGrad& p) {
     float* partials =
         context.scratch<float>(int64_t{strips.splits()} * strips.channels * kKernel * kKernel);
     const LaunchShape shape{{int64_t{strips.splits()} * strips.slabs},
-                            kThreads,
-                            kKernel * kThreads * int{sizeof(Floats)}};
+                            kBlockThreads,
+                            kKernel * kBlockThreads * int{sizeof(Floats)}};
     launch<depthwise_weight_grad<T, kKernel, kStride>>(context, shape, p, strips, partials);
     merge_weight_grad(context, p, partials, strips.splits(), 1);
   });

@@ -5,8 +5,6 @@
 namespace torchragged::conv {
 namespace {
 
-constexpr int kThreads = 256;
-
 // Where a tap of position `to` reads along one axis, or -1.
 TR_DEVICE int source_of(const WindowAxis& axis, bool input_grad, int to, int tap, int size) {
   int from = to * (input_grad ? 1 : axis.stride);
@@ -45,10 +43,10 @@ TR_DEVICE Accumulator<T> convolve_element(const Pass& p, int image, int row, int
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) direct(const __grid_constant__ Pass p, int run) {
+__global__ void __launch_bounds__(kBlockThreads) direct(const __grid_constant__ Pass p, int run) {
   using A = Accumulator<T>;
   const Output& output = p.output;
-  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t thread = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x;
   const int64_t first = thread / output.channels * run;
   if (first >= p.to().pixels) return;
   const int channel = thread % output.channels;
@@ -71,13 +69,13 @@ __global__ void __launch_bounds__(kThreads) direct(const __grid_constant__ Pass 
 
 // A thread sums one weight's gradient over one split of the pixels.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kBlockThreads)
     direct_weight_grad(const __grid_constant__ ConvWeightGrad p, Accumulator<T>* partials,
                        int split_pixels) {
   using A = Accumulator<T>;
   const ConvLayer& layer = p.layer;
   const int inputs = layer.in_channels / layer.groups, depth = tap_count(layer) * inputs;
-  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t thread = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x;
   if (thread / layer.out_channels >= depth) return;
   const int out = thread % layer.out_channels, within = thread / layer.out_channels;
   const int tap = within / inputs, width = layer.window.x.kernel;
@@ -108,7 +106,8 @@ void run_direct(Context& context, const Pass& pass) {
   p.output = begin_output(context, pass, run);
   const int64_t threads = int64_t{ceil_div(pass.to().pixels, run)} * p.output.channels;
   dispatch(pass.layer.dtype, [&]<class T>(T) {
-    launch<direct<T>>(context, {{ceil_div<int64_t>(threads, kThreads)}, kThreads}, p, run);
+    launch<direct<T>>(context, {{ceil_div<int64_t>(threads, kBlockThreads)}, kBlockThreads}, p,
+                      run);
   });
   end_output(context, pass, p.output, run);
 }
@@ -116,14 +115,15 @@ void run_direct(Context& context, const Pass& pass) {
 void run_direct(Context& context, const ConvWeightGrad& p) {
   const int inputs = p.layer.in_channels / p.layer.groups, pixels = p.layer.target.pixels;
   const int64_t count = int64_t{p.layer.out_channels} * tap_count(p.layer) * inputs;
-  const int64_t blocks = ceil_div<int64_t>(count, kThreads);
+  const int64_t blocks = ceil_div<int64_t>(count, kBlockThreads);
   const int64_t wanted =
       ceil_div<int64_t>(int64_t{8} * current_card(context).multiprocessors, blocks);
   const int split_pixels = std::max<int>(ceil_div<int64_t>(pixels, wanted), 64);
   const int splits = (pixels - 1) / split_pixels + 1;
   dispatch(p.layer.dtype, [&]<class T>(T) {
     auto* partials = context.scratch<Accumulator<T>>(splits * count);
-    launch<direct_weight_grad<T>>(context, {{blocks, splits}, kThreads}, p, partials, split_pixels);
+    launch<direct_weight_grad<T>>(context, {{blocks, splits}, kBlockThreads}, p, partials,
+                                  split_pixels);
     merge_weight_grad(context, p, partials, splits, inputs);
   });
 }

@@ -9,7 +9,7 @@
 namespace torchragged::conv {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / kWarpSize, kResident = 3;
+constexpr int kWarps = kBlockThreads / kWarpSize;
 constexpr int kMaxOutputs = 8;
 constexpr int kChunkBytes = 64;  // Four lanes load 16 bytes each of a pixel.
 
@@ -18,6 +18,7 @@ struct FewOutputs {
   Gather gather;
   int chunks;
   int64_t jobs, block_jobs;  // A job is 32 cells of one phase.
+  bool paired;  // A lane's two outputs move in one access, so that a warp's accesses adjoin.
 };
 
 // As [tap][chunk][output][element], with zeros past the last source channel.
@@ -27,7 +28,7 @@ TR_DEVICE void stage_weights(const FewOutputs& p) {
   const ConvLayer& layer = p.pass.layer;
   const unsigned outputs = p.pass.output.channels, width = layer.window.x.kernel;
   const unsigned count = tap_count(layer) * p.chunks * outputs * kChunk;
-  for (unsigned index = threadIdx.x; index < count; index += kThreads) {
+  for (unsigned index = threadIdx.x; index < count; index += kBlockThreads) {
     const int output = index / kChunk % outputs, chunk = index / kChunk / outputs;
     const int tap = chunk / p.chunks, channel = chunk % p.chunks * kChunk + index % kChunk;
     const int out = p.pass.input_grad ? channel : output, in = p.pass.input_grad ? output : channel;
@@ -38,20 +39,105 @@ TR_DEVICE void stage_weights(const FewOutputs& p) {
   }
 }
 
+using Words = Pack<uint32_t, 4>;
+
+// Lane 4 * g + t reads piece t of each chunk of the rows g, g + 8, g + 16 and g + 24, and ends with
+// their outputs 2 * t and 2 * t + 1. `add` takes a chunk's weights from filter number `filters` on.
+template <class Cores>
+struct FewSums;
+
+// A lane holds output g's weights. Both operands order a chunk's channels alike, which is all that
+// a sum needs.
 template <class T>
-TR_DEVICE Pack<uint32_t, 4> rounded(Pack<uint32_t, 4> words) {
-  if constexpr (sizeof(T) == 4) {
+struct FewSums<TensorCores<T>> {
+  static constexpr int kResident = 3;
+  float sums[2][4] = {};
+
+  TR_DEVICE static Words rounded(Words words) {
+    if constexpr (sizeof(T) == 4) {
 #pragma unroll
-    for (uint32_t& word : words.elements) word = round_to_tf32(word);
+      for (uint32_t& word : words.elements) word = round_to_tf32(word);
+    }
+    return words;
   }
-  return words;
+
+  TR_DEVICE void add(const Words (&pixels)[4], int filters, int outputs) {
+    const int lane = threadIdx.x % kWarpSize;
+    Words weights{};
+    if (lane / 4 < outputs) weights = rounded(Shared<Words>{}.load(4 * filters + lane));
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const Words upper = rounded(pixels[i]), lower = rounded(pixels[i + 1]);
+#pragma unroll
+      for (int k = 0; k < 4; k += 2) {
+        const uint32_t a[4] = {upper[k], lower[k], upper[k + 1], lower[k + 1]};
+        mma<T>(sums[i / 2], a, weights[k], weights[k + 1]);
+      }
+    }
+  }
+
+  TR_DEVICE Pack<float, 2> pair(int row) const {
+    return {sums[row / 2][row % 2 * 2], sums[row / 2][row % 2 * 2 + 1]};
+  }
+};
+
+// A lane sums its piece for every output, and the four lanes of a row trade sums at the end.
+template <>
+struct FewSums<PlainCores<float>> {
+  static constexpr int kResident = 2;
+  float sums[4][kMaxOutputs] = {};
+
+  TR_DEVICE void add(const Words (&pixels)[4], int filters, int outputs) {
+#pragma unroll
+    for (int output = 0; output < kMaxOutputs; ++output) {
+      if (output >= outputs) break;
+      const auto weights = Shared<Pack<float, 4>>{}.load(4 * (filters + output) + threadIdx.x % 4);
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        sums[i % 4][output] += bit_cast<float>(pixels[i % 4][i / 4]) * weights[i / 4];
+      }
+    }
+  }
+
+  // Of two lanes `mask` apart, the first gets the total of `low` and the second that of `high`.
+  TR_DEVICE static float trade(float low, float high, int mask) {
+    const bool second = threadIdx.x & mask;
+    return (second ? high : low) + shuffle_xor(second ? low : high, mask);
+  }
+
+  TR_DEVICE Pack<float, 2> pair(int row) const {
+    float half[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) half[i] = trade(sums[row][i], sums[row][i + 4], 2);
+    return {trade(half[0], half[2], 1), trade(half[1], half[3], 1)};
+  }
+};
+
+template <class T>
+TR_DEVICE void write_pair(const FewOutputs& p, int pixel, int channel, Pack<float, 2> sums) {
+  const Output& output = p.pass.output;
+  if (pixel < 0 || channel >= output.channels) return;
+  const int64_t index = int64_t{pixel} * output.channels + channel;
+  T* to = static_cast<T*>(output.data) + index;
+  if (p.paired) {
+    if (output.residual != nullptr) {
+      const auto residual = load_pack<2>(static_cast<const T*>(output.residual) + index);
+      sums = sums + Pack<float, 2>{float(residual[0]), float(residual[1])};
+    }
+    return store_narrowed(
+        to, activate_pack(sums + load_bias<T, 2>(output, channel), output.activation));
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if (channel + i == output.channels) break;
+    const float sum = sums[i] + load_bias<T, 1>(output, channel + i)[0];
+    store_global(to + i, T(finish_element<T>(output.residual, output.activation, sum, index + i)));
+  }
 }
 
-// Lane 4 * g + t holds the rows g, g + 8, g + 16 and g + 24, output g's weights, and piece t of
-// each chunk. Both operands order a chunk's channels alike, which is all that a sum needs.
-template <class T, bool kInputGrad>
+template <class Cores, bool kInputGrad>
 TR_DEVICE void run_job(const FewOutputs& p, int first_row, int phase) {
-  using Words = Pack<uint32_t, 4>;
+  using T = typename Cores::Element;
   const Gather& gather = p.gather;
   const Output& output = p.pass.output;
   const int lane = threadIdx.x % kWarpSize, g = lane / 4, t = lane % 4;
@@ -68,14 +154,14 @@ TR_DEVICE void run_job(const FewOutputs& p, int first_row, int phase) {
                   shuffle(mine.bounds, g + 8 * i), shuffle(mine.destination, g + 8 * i)};
   }
 
-  float sums[2][4] = {};
+  FewSums<Cores> sums;
   Cursor cursor{0, 0, t * kPackSize<T>};
   int chunk = 0;
 #pragma unroll 1
   for (int steps = taps_y.count * taps_x.count * p.chunks; steps > 0; --steps) {
     cursor.channel = (4 * chunk + t) * kPackSize<T>;
     const Tap tap = gather.tap<T>(cursor, 0);
-    Words pixels[4], weights{};
+    Words pixels[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       pixels[i] = load_or_zero<4>(
@@ -85,41 +171,25 @@ TR_DEVICE void run_job(const FewOutputs& p, int first_row, int phase) {
     const int y = kInputGrad ? taps_y.first - cursor.y * gather.y.period : cursor.y;
     const int x = kInputGrad ? taps_x.first - cursor.x * gather.x.period : cursor.x;
     const int filters = ((y * gather.x.window.kernel + x) * p.chunks + chunk) * output.channels;
-    if (g < output.channels) weights = rounded<T>(Shared<Words>{}.load(4 * filters + lane));
-#pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-      const Words upper = rounded<T>(pixels[i]), lower = rounded<T>(pixels[i + 1]);
-#pragma unroll
-      for (int k = 0; k < 4; k += 2) {
-        const uint32_t a[4] = {upper[k], lower[k], upper[k + 1], lower[k + 1]};
-        mma<T>(sums[i / 2], a, weights[k], weights[k + 1]);
-      }
-    }
+    sums.add(pixels, filters, output.channels);
     if (++chunk == p.chunks) chunk = 0, ++cursor.x;
     if (cursor.x == taps_x.count) cursor.x = 0, ++cursor.y;
   }
 
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const int pixel = reaches[i / 2].destination, channel = 2 * t + i % 2;
-    if (pixel < 0 || channel >= output.channels) continue;
-    const int64_t index = int64_t{pixel} * output.channels + channel;
-    const float sum = sums[i / 4][i % 4] + load_bias<T, 1>(output, channel)[0];
-    store_global(static_cast<T*>(output.data) + index,
-                 T(finish_element<T>(output.residual, output.activation, sum, index)));
-  }
+  for (int i = 0; i < 4; ++i) write_pair<T>(p, reaches[i].destination, 2 * t, sums.pair(i));
 }
 
-template <class T, bool kInputGrad>
-__global__ void __launch_bounds__(kThreads, kResident)
+template <class Cores, bool kInputGrad>
+__global__ void __launch_bounds__(kBlockThreads, FewSums<Cores>::kResident)
     few_outputs(const __grid_constant__ FewOutputs p) {
-  stage_weights<T>(p);
+  stage_weights<typename Cores::Element>(p);
   sync_block();
   const int64_t first = blockIdx.x * p.block_jobs, end = min(first + p.block_jobs, p.jobs);
   const int phases = kInputGrad ? p.gather.phases() : 1;
   for (int64_t job = first + threadIdx.x / kWarpSize; job < end; job += kWarps) {
-    run_job<T, kInputGrad>(p, static_cast<int>(job / phases) * kWarpSize,
-                           static_cast<int>(job % phases));
+    run_job<Cores, kInputGrad>(p, static_cast<int>(job / phases) * kWarpSize,
+                               static_cast<int>(job % phases));
   }
 }
 
@@ -131,19 +201,22 @@ bool try_few_outputs(Context& context, const Pass& pass) {
   bool served = false;
   dispatch_cores(layer.dtype, layer.allow_tf32, [&]<class Cores>(Cores) {
     using T = typename Cores::Element;
-    if constexpr (std::is_same_v<Cores, TensorCores<T>>) {
+    if constexpr (sizeof(T) <= 4) {
       const Card card = current_card(context);
       const int chunks = ceil_div<int>(pass.source_channels(), kChunkBytes / sizeof(T));
       const int64_t bytes = int64_t{tap_count(layer)} * chunks * pass.output.channels * kChunkBytes;
       if (bytes > kSharedBytesWithoutOptIn) return;
       const Gather gather = make_gather(context, layer, pass.input_grad, pass.source, kPackSize<T>);
       const int64_t jobs = int64_t{ceil_div(gather.cells.pixels, kWarpSize)} * gather.phases();
-      const int64_t slots =
-          card.multiprocessors * std::min<int64_t>(kResident, card.shared_bytes / bytes);
-      const FewOutputs p{pass, gather, chunks, jobs, ceil_div(jobs, slots * kWarps) * kWarps};
-      const LaunchShape shape{{ceil_div(jobs, p.block_jobs)}, kThreads, static_cast<int>(bytes)};
-      pass.input_grad ? launch<few_outputs<T, true>>(context, shape, p)
-                      : launch<few_outputs<T, false>>(context, shape, p);
+      const int64_t slots = card.multiprocessors *
+                            std::min<int64_t>(FewSums<Cores>::kResident, card.shared_bytes / bytes);
+      const bool paired = pass.output.channels % 2 == 0 && all_aligned(pass.output.residual);
+      const FewOutputs p{pass,  gather, chunks, jobs, ceil_div(jobs, slots * kWarps) * kWarps,
+                         paired};
+      const LaunchShape shape{
+          {ceil_div(jobs, p.block_jobs)}, kBlockThreads, static_cast<int>(bytes)};
+      pass.input_grad ? launch<few_outputs<Cores, true>>(context, shape, p)
+                      : launch<few_outputs<Cores, false>>(context, shape, p);
       served = true;
     }
   });

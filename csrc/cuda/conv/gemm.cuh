@@ -24,7 +24,7 @@ template <class T, class Tile>
 constexpr int kTableOffset = std::max<int>(Tile::kStages * Tile::kStageBytes,
                                            Tile::kRows* Tile::kColumns * sizeof(Accumulator<T>));
 
-template <Kind kKind, class Cores, class Tile>
+template <Kind kKind, class Cores, class Tile, bool kByElement>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
     window_gemm(const __grid_constant__ WindowGemm p) {
   using T = typename Cores::Element;
@@ -33,8 +33,10 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
   using Copy = Unit<T, kKind == Kind::kStemForward>;
   using Left = Operand<T, Tile::kRows, kDepth, true>;
   using Right = Operand<T, Tile::kColumns, kDepth, !kInputGrad>;
-  using RightLoader = std::conditional_t<kInputGrad, ReversedFilterLoader<Right, Copy, kThreads>,
-                                         FilterLoader<Right, Copy, kThreads>>;
+  using UnitLoader = std::conditional_t<kInputGrad, ReversedFilterLoader<Right, Copy, kThreads>,
+                                        FilterLoader<Right, Copy, kThreads>>;
+  using RightLoader =
+      std::conditional_t<kByElement, ElementFilterLoader<Right, T, kThreads>, UnitLoader>;
   const Gather& gather = p.gather;
   Output output = p.output;
   if constexpr (kInputGrad) {  // As the host has them; saying so drops their code.
@@ -71,21 +73,26 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
   RightLoader right(gather, p.filters, taps_y, taps_x, group, column);
   Sums<Accumulator<T>, Tile> sums;
   const int steps = ceil_div(taps_y.count * taps_x.count * gather.channels.divisor, kDepth);
-  accumulate<Left, Right>(Cores{}, sums, steps, [&](int stage) {
+  const auto fetch = [&](int stage) {
     left.fetch(gather, group, stage);
     right.fetch(gather, p.filters, stage + Left::kBytes);
-  });
+  };
+  if constexpr (kByElement) {
+    accumulate<Left, Right>(Cores{}, sums, steps, fetch, [&] { right.store(); });
+  } else {
+    accumulate<Left, Right>(Cores{}, sums, steps, fetch);
+  }
   Epilogue<T, Tile>(output, table, first_row, group, column).write(sums, p.packed);
 }
 
-template <Kind kKind, class Cores, class Choices>
+template <Kind kKind, class Cores, bool kByElement = false, class Choices>
 void run_window_gemm(Context& context, const Pass& pass, Choices choices) {
   using T = typename Cores::Element;
   constexpr int kUnit = Unit<T, kKind == Kind::kStemForward>::kElements;
   const ConvLayer& layer = pass.layer;
   WindowGemm p{};
   p.gather = make_gather(context, layer, pass.input_grad, pass.source, kUnit);
-  p.filters = align_filters(context, pass, kUnit);
+  p.filters = align_filters(context, pass, kByElement ? 1 : kUnit);
   p.groups = Divider(layer.groups);
   p.packed = pass.output.group_channels % kPackSize<T> == 0 &&
              all_aligned(pass.output.residual, pass.output.data);
@@ -103,7 +110,7 @@ void run_window_gemm(Context& context, const Pass& pass, Choices choices) {
                  [&]<class Tile>(Tile, const Candidate& tile) {
                    p.column_tiles = Divider(ceil_div(pass.output.group_channels, Tile::kColumns));
                    p.output = begin_output(context, pass, kRunLength<Tile>);
-                   launch<window_gemm<kKind, Cores, Tile>>(
+                   launch<window_gemm<kKind, Cores, Tile, kByElement>>(
                        context, {{product.blocks(tile)}, Tile::kThreads, tile.shared_bytes}, p);
                    end_output(context, pass, p.output, kRunLength<Tile>);
                  });
@@ -116,19 +123,27 @@ using Tile256x64 = Tiling<256, 64, 64, 64, 64, 3, 2>;
 using Tile128x64 = Tiling<128, 64, 64, 64, 32, 4, 3>;
 using Tile64x64 = Tiling<64, 64, 128, 32, 32, 3, 3>;
 using Tile128x32 = Tiling<128, 32, 64, 32, 32, 3, 3>;
+// With fewer blocks, for kernels that need more registers.
+using RoomyTile128x64 = Tiling<128, 64, 64, 64, 32, 4, 2>;
+using DoubleTile = Tiling<64, 64, 128, 32, 32, 3, 2>;
 
 template <Kind kKind>
 void run_general_gemm(Context& context, const Pass& pass) {
   dispatch_cores(pass.layer.dtype, pass.layer.allow_tf32, [&]<class Cores>(Cores) {
+    using T = typename Cores::Element;
+    if (reads_by_element(context, pass, kPackSize<T>)) {
+      using Tile = std::conditional_t<sizeof(T) == 8, DoubleTile, RoomyTile128x64>;
+      return run_window_gemm<kKind, Cores, true>(context, pass, Tiles<Tile>{});
+    }
     const auto run = [&](auto choices) { run_window_gemm<kKind, Cores>(context, pass, choices); };
-    if constexpr (sizeof(typename Cores::Element) == 2) {
+    if constexpr (sizeof(T) == 2) {
       run(Tiles<Tile256x128, Tile128x128, Tile256x64, Tile128x64, Tile64x64, Tile128x32>{});
     } else if constexpr (std::is_same_v<Cores, TensorCores<float>>) {
-      run(Tiles<Tile128x128, Tiling<128, 64, 64, 64, 32, 4, 2>, Tile64x64, Tile128x32>{});
+      run(Tiles<Tile128x128, RoomyTile128x64, Tile64x64, Tile128x32>{});
     } else if constexpr (std::is_same_v<Cores, PlainCores<float>>) {
-      run(Tiles<Tiling<128, 64, 64, 64, 32, 3, 2>, Tiling<128, 32, 64, 32, 32, 3, 3>>{});
+      run(Tiles<Tiling<128, 64, 64, 64, 32, 3, 2>, Tile128x32>{});
     } else {
-      run(Tiles<Tiling<64, 64, 128, 32, 32, 3, 2>>{});
+      run(Tiles<DoubleTile>{});
     }
   });
 }

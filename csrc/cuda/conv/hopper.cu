@@ -6,8 +6,8 @@ namespace torchragged::conv {
 
 bool try_wgmma(Context& context, const Pass& pass) {
   const Dtype dtype = pass.layer.dtype;
-  if (context.option("wgmma") == 0 || (dtype != Dtype::kFloat16 && dtype != Dtype::kBFloat16) ||
-      pass.output.group_channels < 64 || !current_card(context).has_wgmma) {
+  if (context.option("wgmma") == 0 || !is_narrow(dtype) || pass.output.group_channels < 64 ||
+      reads_by_element(context, pass, kPackSize<Half>) || !current_card(context).has_wgmma) {
     return false;
   }
   using Choices = Tiles<Tiling<128, 256, 128, 16, 256, 4, 1>, Tiling<128, 128, 128, 16, 128, 3, 2>,

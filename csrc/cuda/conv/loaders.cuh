@@ -7,12 +7,15 @@
 
 namespace torchragged::conv {
 
+constexpr int kStemChannels = 4;
+
 // One copy moves 16 bytes past L1, or for a stem one pixel of 4 channels, which its neighbours'
 // windows find in L1 again.
 template <class T, bool kStem>
 struct Unit {
   using Element = T;
-  static constexpr int kElements = kStem ? 4 : kPackSize<T>, kBytes = kElements * sizeof(T);
+  static constexpr int kElements = kStem ? kStemChannels : kPackSize<T>,
+                       kBytes = kElements * sizeof(T);
 
   TR_DEVICE static void copy(int offset, uintptr_t source, bool valid) {
     copy_async<kBytes, kStem>(offset, source, valid);
@@ -68,6 +71,12 @@ struct Walk {
         cursor(Cursor::at(start, taps_x, gather.channels)),
         step(Cursor::at(kDepth, taps_x, gather.channels)) {}
 
+  // In the weight. Unsigned, since a cursor past the end may overflow; nothing is read there.
+  TR_DEVICE uint32_t taps_from_first(const Gather& gather) const {
+    return cursor.y * (1u * gather.y.period * gather.x.window.kernel) +
+           cursor.x * (1u * gather.x.period);
+  }
+
   TR_DEVICE void advance(const Gather& gather) {
     cursor.advance(step, taps_x, gather.channels.divisor);
   }
@@ -113,7 +122,7 @@ struct WindowLoader {
   }
 };
 
-// Weights as [group][out channel][tap y][tap x][in channel], where both counts may be padded.
+// Weights as [group][out channel][tap y][tap x][in channel]. A copy may pad both counts.
 struct Filters {
   uintptr_t data;
   int outputs, inputs;  // Of one group.
@@ -164,15 +173,88 @@ struct ReversedFilterLoader {
   }
 
   TR_DEVICE void fetch(const Gather& gather, const Filters& filters, int base) {
-    const auto [y, x, channel] = walk.cursor;
-    // Unsigned, since a cursor past the end may overflow; nothing is read there.
-    const uint32_t taps_back =
-        y * (1u * gather.y.period * gather.x.window.kernel) + x * (1u * gather.x.period);
-    const uint32_t filter = channel, elements_back = taps_back * filters.inputs;
+    const uint32_t filter = walk.cursor.channel;
+    const uint32_t elements_back = walk.taps_from_first(gather) * filters.inputs;
     const uint64_t element = uint64_t{filter} * filters.depth - elements_back;
     Mine::copy(base, first_tap + element * sizeof(T), int64_t{filters.depth} * sizeof(T),
-               y < taps_y ? Mine::kRows : 0, elements);
+               walk.cursor.y < taps_y ? Mine::kRows : 0, elements);
     walk.advance(gather);
+  }
+};
+
+// The right operand of either pass, from weights that do not lie in whole, aligned units. No
+// asynchronous copy is as small as 2 bytes, so such elements wait in registers from `fetch` to
+// `store`, while a step's products cover their loads.
+template <class Layout, class T, int kThreads>
+struct ElementFilterLoader {
+  static constexpr bool kForward = Layout::kAlongDepth;
+  static constexpr int kSize = sizeof(T), kRowElements = Layout::kRowBytes / kSize;
+  static constexpr int kDepth = kForward ? kRowElements : Layout::kRows;
+  // A thread has kDeep neighbouring places of one tap, in each of kWide columns kLanes apart.
+  static constexpr int kDeep = kForward ? 1 : kPackSize<T>, kLanes = kThreads * kDeep / kDepth;
+  static constexpr int kWide = (kForward ? Layout::kRows : kRowElements) / kLanes;
+  static_assert(kDeep * kWide * kThreads * kSize == Layout::kBytes);
+
+  // Neighbouring threads take neighbouring input channels.
+  TR_DEVICE static int place() {
+    return kForward ? threadIdx.x % kDepth : threadIdx.x / kLanes * kDeep;
+  }
+  TR_DEVICE static int lane() { return kForward ? threadIdx.x / kDepth : threadIdx.x % kLanes; }
+  TR_DEVICE static int offset(int i, int j) {
+    const int column = lane() + j * kLanes;
+    return kForward ? Layout::offset(column, place() * kSize)
+                    : Layout::offset(place() + i, column * kSize);
+  }
+
+  Walk<kDepth> walk;
+  uintptr_t first_tap;
+  int taps_y, columns, stage = 0;
+  uint32_t held[kDeep][kWide] = {};
+
+  TR_DEVICE ElementFilterLoader(const Gather& gather, const Filters& filters, const Taps& y,
+                                const Taps& x, int group, int column)
+      : walk(gather, x, place()),
+        taps_y(x.count == 0 ? 0 : y.count),
+        columns((kForward ? filters.outputs : filters.inputs) - column - lane()) {
+    const int64_t filter = group * filters.outputs + (kForward ? column + lane() : 0);
+    const int within = (y.first * gather.x.window.kernel + x.first) * filters.inputs +
+                       (kForward ? 0 : column + lane());
+    first_tap = filters.data + (filter * filters.depth + within) * kSize;
+  }
+
+  TR_DEVICE void fetch(const Gather& gather, const Filters& filters, int base) {
+    const int channel = walk.cursor.channel;
+    const int channels =
+        walk.cursor.y < taps_y ? (kForward ? filters.inputs : filters.outputs) - channel : 0;
+    const uint64_t depth = filters.depth;
+    const uint32_t taps = walk.taps_from_first(gather) * filters.inputs;
+    const uintptr_t first =
+        first_tap + (kForward ? uint64_t{taps + channel} : channel * depth - taps) * kSize;
+#pragma unroll
+    for (int i = 0; i < kDeep; ++i) {
+      const int present = i < channels ? columns : 0;
+#pragma unroll
+      for (int j = 0; j < kWide; ++j) {
+        const uint32_t across = j * kLanes * kSize, down = i * kSize;
+        const uintptr_t source = first + (kForward ? across * depth : down * depth + across);
+        if constexpr (kSize == 2) {
+          held[i][j] = load_short_or_zero(source, j * kLanes < present);
+        } else {
+          copy_async<kSize, true>(base + offset(i, j), source, j * kLanes < present);
+        }
+      }
+    }
+    stage = base;
+    walk.advance(gather);
+  }
+
+  TR_DEVICE void store() const {
+    if constexpr (kSize == 2) {
+#pragma unroll
+      for (int n = 0; n < kDeep * kWide; ++n) {
+        store_shared<uint16_t>(stage + offset(n / kWide, n % kWide), held[n / kWide][n % kWide]);
+      }
+    }
   }
 };
 

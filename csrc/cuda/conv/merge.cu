@@ -4,20 +4,19 @@
 namespace torchragged::conv {
 namespace {
 
-constexpr int kThreads = 256;
-
-// A block takes kThreads / ways neighbouring totals, at least a sector of them, and `ways` threads
-// share each one's terms.
+// A block takes kBlockThreads / ways neighbouring totals, at least a sector of them, and `ways`
+// threads share each one's terms.
 int choose_ways(int64_t terms) {
   int ways = 1;
   while (ways < 16 && terms > int64_t{8} * ways) ways *= 2;
   return ways;
 }
 
-// The sum of terms[first + i * stride] for i below `count`, in the first kThreads / ways threads.
+// The sum of terms[first + i * stride] for i below `count`, in the first kBlockThreads / ways
+// threads.
 template <class A>
 TR_DEVICE A sum_terms(const A* terms, int64_t first, int64_t stride, int count, int ways) {
-  const int lanes = kThreads / ways;
+  const int lanes = kBlockThreads / ways;
   A total = 0;
 #pragma unroll 8
   for (int i = threadIdx.x / lanes; i < count; i += ways) {
@@ -34,11 +33,11 @@ TR_DEVICE A sum_terms(const A* terms, int64_t first, int64_t stride, int count, 
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kBlockThreads)
     merge_splits(const __grid_constant__ ConvWeightGrad p, const Accumulator<T>* partials,
                  int splits, Divider inputs, Divider width, int ways) {
   const ConvLayer& layer = p.layer;
-  const unsigned lanes = kThreads / ways;
+  const unsigned lanes = kBlockThreads / ways;
   const int depth = tap_count(layer) * inputs.divisor;
   const int64_t count = int64_t{layer.out_channels} * depth;
   const int64_t index = int64_t{blockIdx.x} * lanes + (threadIdx.x & (lanes - 1));
@@ -52,10 +51,10 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kBlockThreads)
     average_runs(T* means, const Accumulator<T>* totals, const Image* images, int channels, int run,
                  int ways) {
-  const int lanes = kThreads / ways, blocks_per_image = ceil_div(channels, lanes);
+  const int lanes = kBlockThreads / ways, blocks_per_image = ceil_div(channels, lanes);
   const int64_t index = blockIdx.x / blocks_per_image;
   const int channel = blockIdx.x % blocks_per_image * lanes + threadIdx.x % lanes;
   const Image image = images[index];
@@ -83,10 +82,10 @@ void end_output(Context& context, const Pass& pass, const Output& written, int r
   if (!written.pooled) return;
   const Geometry& geometry = pass.to();
   const int ways = choose_ways(geometry.pixels / geometry.count / run);
-  const int64_t blocks = int64_t{geometry.count} * ceil_div(written.channels, kThreads / ways);
+  const int64_t blocks = int64_t{geometry.count} * ceil_div(written.channels, kBlockThreads / ways);
   dispatch(pass.layer.dtype, [&]<class T>(T) {
     using A = Accumulator<T>;
-    launch<average_runs<T>>(context, {{blocks}, kThreads, kThreads * sizeof(A)},
+    launch<average_runs<T>>(context, {{blocks}, kBlockThreads, kBlockThreads * sizeof(A)},
                             static_cast<T*>(pass.output.data), static_cast<const A*>(written.data),
                             geometry.images, written.channels, run, ways);
   });
@@ -98,10 +97,12 @@ void merge_weight_grad(Context& context, const ConvWeightGrad& p, const void* pa
   const int ways = choose_ways(splits);
   dispatch(p.layer.dtype, [&]<class T>(T) {
     using A = Accumulator<T>;
-    launch<merge_splits<T>>(
-        context, {{ceil_div<int64_t>(count, kThreads / ways)}, kThreads, kThreads * sizeof(A)}, p,
-        static_cast<const A*>(partials), splits, Divider(inputs), Divider(p.layer.window.x.kernel),
-        ways);
+    launch<merge_splits<T>>(context,
+                            {{ceil_div<int64_t>(count, kBlockThreads / ways)},
+                             kBlockThreads,
+                             kBlockThreads * sizeof(A)},
+                            p, static_cast<const A*>(partials), splits, Divider(inputs),
+                            Divider(p.layer.window.x.kernel), ways);
   });
 }
 

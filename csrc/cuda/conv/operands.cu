@@ -6,8 +6,6 @@
 namespace torchragged::conv {
 namespace {
 
-constexpr int kThreads = 256;
-
 // A thread writes 8 bytes, of which every padded count of channels is a multiple. Elements are
 // moved as words of their size.
 template <class Word>
@@ -25,19 +23,19 @@ TR_DEVICE void copy_padded(Word* to, const Word* from, int64_t first, int64_t st
 
 // From [rows][channels] to [rows][packs].
 template <class Word>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kBlockThreads)
     pad_pixels(Word* to, const Word* from, int64_t rows, int channels, int packs) {
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x, row = index / packs;
+  const int64_t index = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x, row = index / packs;
   if (row >= rows) return;
   const int channel = static_cast<int>(index - row * packs) * kWords<Word>;
   copy_padded(to + index * kWords<Word>, from, row * channels + channel, 1, channels - channel);
 }
 
 template <class Word>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kBlockThreads)
     repack_filters(Word* to, const Word* from, const __grid_constant__ ConvLayer layer,
                    Filters filters) {
-  const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kWords<Word>;
+  const int64_t index = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) * kWords<Word>;
   const int64_t filter = index / filters.depth;
   const int group = filter / filters.outputs, out = filter % filters.outputs;
   if (group >= layer.groups) return;
@@ -76,6 +74,13 @@ bool is_channels_last(const ConvLayer& layer) {
          (layer.out_channels == 1 || layer.stride_out == tap_count(layer) * inputs);
 }
 
+bool lies_in_units(const Pass& pass, int unit) {
+  const ConvLayer& layer = pass.layer;
+  return is_channels_last(layer) && layer.in_channels / layer.groups % unit == 0 &&
+         pass.source_channels() / layer.groups % unit == 0 &&
+         is_aligned(pass.weight, layer.dtype, unit);
+}
+
 // A phase that is past the longest side has no pixels.
 Axis make_axis(const WindowAxis& window, bool input_grad, int longest_side) {
   if (!input_grad) return {window, window.stride, 1, 1, Divider(window.dilation)};
@@ -94,7 +99,8 @@ Pixels align_pixels(Context& context, const ConvLayer& layer, const void* data, 
       const int64_t rows = int64_t{pixels} * layer.groups;
       const int packs = padded / kWords<Word>;
       Word* copy = context.scratch<Word>(rows * padded);
-      launch<pad_pixels<Word>>(context, {{ceil_div<int64_t>(rows * packs, kThreads)}, kThreads},
+      launch<pad_pixels<Word>>(context,
+                               {{ceil_div<int64_t>(rows * packs, kBlockThreads)}, kBlockThreads},
                                copy, static_cast<const Word*>(data), rows, given, packs);
       data = copy;
     });
@@ -102,23 +108,25 @@ Pixels align_pixels(Context& context, const ConvLayer& layer, const void* data, 
   return {reinterpret_cast<uintptr_t>(data), padded};
 }
 
+bool reads_by_element(const Context& context, const Pass& pass, int unit) {
+  return is_channels_last(pass.layer) && !lies_in_units(pass, unit) &&
+         context.option("cuda_copy_weights") == 0;
+}
+
 Filters align_filters(Context& context, const Pass& pass, int unit) {
   const ConvLayer& layer = pass.layer;
-  const int outputs = layer.out_channels / layer.groups, inputs = layer.in_channels / layer.groups;
+  const int outputs = layer.out_channels / layer.groups;
   Filters filters{reinterpret_cast<uintptr_t>(pass.weight),
                   pass.input_grad ? ceil_div(outputs, unit) * unit : outputs,
-                  ceil_div(inputs, unit) * unit, 0};
+                  ceil_div(layer.in_channels / layer.groups, unit) * unit, 0};
   filters.depth = tap_count(layer) * filters.inputs;
-  if (filters.outputs == outputs && filters.inputs == inputs && is_channels_last(layer) &&
-      is_aligned(pass.weight, layer.dtype, unit)) {
-    return filters;
-  }
+  if (lies_in_units(pass, unit)) return filters;
   dispatch_word(layer.dtype, [&]<class Word>(Word) {
     const int64_t count = int64_t{layer.groups} * filters.outputs * filters.depth;
     Word* copy = context.scratch<Word>(count);
-    launch<repack_filters<Word>>(context,
-                                 {{ceil_div<int64_t>(count / kWords<Word>, kThreads)}, kThreads},
-                                 copy, static_cast<const Word*>(pass.weight), layer, filters);
+    launch<repack_filters<Word>>(
+        context, {{ceil_div<int64_t>(count / kWords<Word>, kBlockThreads)}, kBlockThreads}, copy,
+        static_cast<const Word*>(pass.weight), layer, filters);
     filters.data = reinterpret_cast<uintptr_t>(copy);
   });
   return filters;

@@ -9,6 +9,8 @@
 
 namespace torchragged::conv {
 
+constexpr int kBlockThreads = 256;  // Of every kernel but the tiled products.
+
 // The forward pass or the input gradient: both slide the weights over `source`.
 struct Pass {
   ConvLayer layer;
@@ -52,6 +54,8 @@ struct Pixels {
 
 Pixels align_pixels(Context& context, const ConvLayer& layer, const void* data, int pixels,
                     int channels, int unit);
+// Channels-last weights are never copied. Says if they do not lie in such units.
+bool reads_by_element(const Context& context, const Pass& pass, int unit);
 Filters align_filters(Context& context, const Pass& pass, int unit);
 Gather make_gather(Context& context, const ConvLayer& layer, bool input_grad, const void* source,
                    int unit);

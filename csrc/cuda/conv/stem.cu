@@ -10,7 +10,7 @@ namespace {
 template <class Run>
 bool with_stem_cores(const ConvLayer& layer, const Run& run) {
   bool served = false;
-  if (layer.in_channels / layer.groups > 4) return false;
+  if (layer.in_channels / layer.groups > kStemChannels) return false;
   dispatch_cores(layer.dtype, layer.allow_tf32, [&]<class Cores>(Cores cores) {
     if constexpr (std::is_same_v<Cores, TensorCores<typename Cores::Element>>) {
       run(cores);
@@ -24,7 +24,12 @@ bool with_stem_cores(const ConvLayer& layer, const Run& run) {
 
 bool try_stem(Context& context, const Pass& pass) {
   return !pass.input_grad && with_stem_cores(pass.layer, [&]<class Cores>(Cores) {
-    run_window_gemm<Kind::kStemForward, Cores>(context, pass, Tiles<Tile128x64, Tile128x32>{});
+    constexpr Kind kKind = Kind::kStemForward;
+    if (reads_by_element(context, pass, kStemChannels)) {
+      run_window_gemm<kKind, Cores, true>(context, pass, Tiles<RoomyTile128x64, Tile128x32>{});
+    } else {
+      run_window_gemm<kKind, Cores>(context, pass, Tiles<Tile128x64, Tile128x32>{});
+    }
   });
 }
 

@@ -15,13 +15,21 @@ constexpr Dtype kDtypeOf = std::is_same_v<T, Half>       ? Dtype::kFloat16
 inline uint32_t shared_address(int offset) { return emulator::kSharedBase + offset; }
 
 // The source is read here, where AddressSanitizer sees it.
-template <int kWords>
-TR_DEVICE_CALL Pack<uint32_t, kWords> load_or_zero(uintptr_t source, bool valid,
-                                                   Site site = Site::current()) {
+template <class T>
+TR_DEVICE_CALL T load_if(uintptr_t source, bool valid, Site site) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the instruction takes a number.
-  const auto* address = reinterpret_cast<const Pack<uint32_t, kWords>*>(valid ? source : 0);
+  const auto* address = reinterpret_cast<const T*>(valid ? source : 0);
   emulator::touch_global(address, valid ? sizeof(*address) : 0, site);
-  return valid ? *address : Pack<uint32_t, kWords>{};
+  return valid ? *address : T{};
+}
+
+template <int kWords>
+Pack<uint32_t, kWords> load_or_zero(uintptr_t source, bool valid, Site site = Site::current()) {
+  return load_if<Pack<uint32_t, kWords>>(source, valid, site);
+}
+
+inline uint32_t load_short_or_zero(uintptr_t source, bool valid, Site site = Site::current()) {
+  return load_if<uint16_t>(source, valid, site);
 }
 
 template <int kBytes, bool kThroughL1>
