@@ -46,6 +46,8 @@ RESNET_3X3 = [_conv(4 << stage, 64 << stage, 64 << stage, 3) for stage in range(
 RESNET_50_STRIDED = [_conv(4 << stage, 128 << stage, 128 << stage, 3, 2) for stage in range(3)]
 STEM = _conv(1, 3, 64, 7, 2)
 DEPTHWISE = _conv(4, 72, 72, 3, groups=72)
+# Their channels do not fill 16 bytes: ShuffleNet's, and a decoder that takes the image in again.
+ODD = [STEM, _conv(1, 3, 16, 3, 2), _conv(16, 116, 116, 1), _conv(4, 67, 64, 3)]
 CONVOLUTIONS = [
     *RESNET_3X3,
     _conv(4, 64, 128, 3, 2),

@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 
 import torchragged  # noqa: F401
-from torchragged.subclass import BATCH_OVERRIDES, UNGUARDED_OVERRIDES, name_of
+from torchragged._subclass import BATCH_OVERRIDES, UNGUARDED_OVERRIDES, name_of
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operations.md"
 MARK = "<!-- Written by scripts/list_operations.py from here on. -->\n"

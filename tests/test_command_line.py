@@ -12,7 +12,7 @@ from PIL import Image
 
 from torchragged import _C, _backends
 from torchragged.__main__ import main
-from torchragged.compare import methods, report
+from torchragged._compare import methods, report
 
 QUICK = ["--no-pretrained", "--model", "test_resnet", "--device", "cpu"]
 

@@ -24,6 +24,8 @@ def test_public_names():
         "Conv2d GlobalAvgPool2d Normalize SampleNorm functional".split()
     )
     assert torchragged.nn.functional.__all__ == ["conv2d", "global_avg_pool2d", "sample_norm"]
+    visible = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith(("_", "lib"))}
+    assert visible == {"data", "nn", "py"}
     added = {name for name in dir(torchragged.RaggedBatch) if not hasattr(torch.Tensor, name)}
     assert {name for name in added if not name.startswith("_")} == set(
         "from_images from_packed from_padded image_sizes offsets to_padded".split()
@@ -83,3 +85,15 @@ def test_a_state_dict_in_format_1_opens():
     saved = torch.load(FIXTURES / "state_dict_format_1.pt", weights_only=True)
     model.load_state_dict(saved["state_dict"])
     assert_close(model(torch.load(FIXTURES / "batch_format_1.pt")["images"]), saved["output"])
+
+
+def test_pickled_objects_open():
+    """Pickles name the modules in data/ and nn/, so classes must stay reachable there."""
+    saved = torch.load(FIXTURES / "objects_format_1.pt", weights_only=False)
+    images = saved["batch"][0]
+    for name in "model", "fused", "looped":
+        assert_close(saved[name](images), saved["output"])
+    assert list(saved["sampler"]) == [[0], [1]]
+    samples = torchragged.decollate(saved["batch"])
+    assert [sample[1] for sample in samples] == [[3, 4], [5, 6]]
+    assert torch.equal(saved["collate"](samples)[0], images)

@@ -4,6 +4,7 @@ the built library, and the emulator's count of their memory traffic. None of it 
 Prints Markdown, and exits with 1 if a rule is broken.
 """
 
+import itertools
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -26,16 +27,14 @@ from torchragged import RaggedBatch, _backends
 
 MOST_INSTRUCTIONS_PER_HMMA = 3.5
 LARGE_FORWARD_TILE = re.compile(r"window_gemm<forward, TensorCores<\w+16>, Tiling<(256|128, 128)")
-# The others also move narrow things: an output of few channels, a pool's choices, a norm's terms.
-WHOLE_SECTORS = "window_gemm", "weight_gemm", "depthwise", "merge_splits", "average_runs"
-SIZES = (9, 10), (1, 1), (7, 6)
+SIZES = (9, 10), (1, 2), (7, 6)  # An even count of pixels, so that 16-byte ones end on a sector.
 
 
 def required_opcodes(kernel: Kernel) -> set[str]:
     if "Warpgroup" in kernel.name:
         return {"HGMMA", "LDGSTS"} if kernel.target == "sm_90a" else set()
     if "few_outputs" in kernel.name:
-        return {"HMMA"}
+        return {"FFMA" if "PlainCores" in kernel.name else "HMMA"}
     if "PlainCores" in kernel.name:
         return {"DFMA" if "double" in kernel.name else "FFMA", "LDGSTS"}
     if "TensorCores" in kernel.name:
@@ -91,22 +90,29 @@ def run_convolutions() -> None:
     for tile in WGMMA_TILES:
         run(dense, "bfloat16", PASSES[:2], wgmma=1, cuda_tile=tile)
     run(replace(dense, groups=2), "bfloat16", PASSES)
-    run(replace(dense, outputs=8), "float16", ["forward"])
+    for precision in "float16", "float32":
+        run(replace(dense, outputs=8), precision, ["forward"])
     for kernel, stride in (3, 1), (5, 2), (7, 1):
         layer = replace(dense, **same(kernel), stride=(stride, stride), groups=64)
         run(layer, "bfloat16", PASSES[:3])
 
 
 def run_other_layers() -> None:
-    for layer in (
+    layers = (
         nn.MaxPool2d(3, 2, 1),
+        nn.AvgPool2d(3, 2, 1),
         nn.AdaptiveAvgPool2d(1),
+        nn.AdaptiveAvgPool2d(2),  # Threads share its windows.
+        nn.AdaptiveMaxPool2d(2),
         nn.BatchNorm2d(64),
         nn.GroupNorm(8, 64),
         nn.Upsample(scale_factor=2, mode="bilinear"),
-    ):
-        images = [torch.randn(64, *size, dtype=torch.bfloat16) for size in SIZES]
-        output = layer.bfloat16()(RaggedBatch.from_images(images).requires_grad_())
+        nn.Upsample(scale_factor=2),
+        nn.ReplicationPad2d(1),
+    )
+    for dtype, layer in itertools.product([torch.bfloat16, torch.float32], layers):
+        images = [torch.randn(64, *size, dtype=dtype) for size in (*SIZES, (16, 20))]
+        output = layer.to(dtype)(RaggedBatch.from_images(images).requires_grad_())
         output.backward(output.detach())
 
 
@@ -125,7 +131,7 @@ def check_traffic() -> list[str]:
         sectors = sum(launch.sectors for launch in launches)
         used = min((launch.sector_use for launch in launches if launch.sectors), default=1)
         print(f"| `{kernel}` | {requests} | {conflicts} | {sectors} | {used:.0%} |")
-        if conflicts or (used < 1 and kernel.startswith(WHOLE_SECTORS)):
+        if conflicts or used < 1:
             faults.append(f"{kernel}: {conflicts} bank conflicts, {used:.1%} of sectors used")
     return faults
 

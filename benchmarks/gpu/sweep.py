@@ -35,7 +35,7 @@ LAYERS = [
 
 
 def _label(tile: int) -> str:
-    return f"{tile // 1000}x{tile % 1000}" if tile else "chosen"
+    return {0: "chosen", 1: "copied"}.get(tile, f"{tile // 1000}x{tile % 1000}")
 
 
 def _row(
@@ -79,21 +79,22 @@ def _row(
 
 def sweep(settings: Settings, match: str = "") -> bool:
     """Whether every row ran."""
-    plans: list[tuple[str, Sequence[str], str, Sequence[int]]]
+    plans: list[tuple[str, Sequence[layers.Layer], Sequence[str], str, Sequence[int]]]
     if settings.wgmma:
-        plans = [("wgmma", layers.PASSES[:2], "cuda_tile", WGMMA_TILES)]
+        plans = [("wgmma", LAYERS, layers.PASSES[:2], "cuda_tile", WGMMA_TILES)]
     else:
         plans = [
-            ("mma.sync", layers.PASSES[:2], "cuda_tile", TILES),
-            ("mma.sync, weights", layers.PASSES[2:], "cuda_weight_tile", WEIGHT_TILES),
+            ("mma.sync", LAYERS, layers.PASSES[:2], "cuda_tile", TILES),
+            ("mma.sync, weights", LAYERS, layers.PASSES[2:], "cuda_weight_tile", WEIGHT_TILES),
+            ("odd channels", layers.ODD, layers.PASSES[:1], "cuda_copy_weights", (0, 1)),
         ]
     note = f"{settings.workloads[0]}. TFLOP/s, and the speed against dense channels-last cuDNN."
     rows: list[dict[str, object]] = []
     with _backends.options(wgmma=settings.wgmma):
-        for title, passes, option, tiles in plans:
+        for title, chosen, passes, option, tiles in plans:
             cases = [
                 (f"{layer.name}, {which}", partial(_row, layer, which, option, tiles, settings))
-                for layer in LAYERS
+                for layer in chosen
                 for which in passes
             ]
             table = Table(f"Tiles: {title}", note, ["yardstick", *map(_label, tiles)], cases)

@@ -1,8 +1,8 @@
 """Batch images of different sizes without resizing, cropping or padding."""
 
-from torchragged import nn, overrides  # noqa: F401
+from torchragged import _overrides, nn  # noqa: F401
+from torchragged._batch import RaggedBatch, _rebuild_batch  # noqa: F401
 from torchragged._per_image import per_image
-from torchragged.batch import RaggedBatch, _rebuild_batch  # noqa: F401
 from torchragged.data.collation import Collate, collate
 from torchragged.data.files import ImageFolder, read_image
 from torchragged.data.records import decollate

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from torchragged import _C, _backends
-from torchragged.compare.report import compare, plain_text
+from torchragged._compare.report import compare, plain_text
 
 
 def _positive(text: str) -> int:

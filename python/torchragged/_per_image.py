@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from torchragged import _compat
-from torchragged.batch import RaggedBatch, pack_images
-from torchragged.layout import Layout
-from torchragged.nests import map_leaves
+from torchragged._batch import RaggedBatch, pack_images
+from torchragged._layout import Layout
+from torchragged._nests import map_leaves
 
 
 def per_image(fn: Callable[..., Any], *, ragged: bool | None = None) -> Callable[..., Any]:

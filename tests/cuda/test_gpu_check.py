@@ -36,18 +36,19 @@ def test_a_spent_budget_and_an_unknown_stage_are_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("wgmma", "kilobytes", "which", "timed"),
+    ("wgmma", "kilobytes", "row", "timed"),
     [
-        (False, 99, "forward", 7),
-        (False, 227, "weight gradient", 6),
-        (True, 227, "input gradient", 5),
+        (False, 99, "3x3 64→64, forward", 7),
+        (False, 227, "3x3 64→64, weight gradient", 6),
+        (False, 227, "3x3 67→64, forward", 3),
+        (True, 227, "3x3 64→64, input gradient", 5),
     ],
 )
-def test_sweep_times_each_tile_that_fits(capsys, wgmma, kilobytes, which, timed):
+def test_sweep_times_each_tile_that_fits(capsys, wgmma, kilobytes, row, timed):
     workload = Workload("small", np.array([(12, 20), (8, 8), (16, 4)]), 2)
     settings = Settings(torch.device("cpu"), torch.bfloat16, [workload], "quick", wgmma)
     with harness.emulated(emulator_shared_bytes=kilobytes << 10):
-        assert sweep.sweep(settings, f"3x3 64→64, {which}")
+        assert sweep.sweep(settings, row)
     assert capsys.readouterr().out.splitlines()[-1].count("x)") == timed
 
 

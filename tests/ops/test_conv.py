@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from oracle import FLOAT_TYPES, assert_close, pack, random_images, sizes_of
-from torchragged.ops import conv
-from torchragged.ops.activation import ACTIVATIONS, activation_code
+from torchragged._ops import conv
+from torchragged._ops.activation import ACTIVATIONS, activation_code
 
 
 @dataclass(frozen=True)

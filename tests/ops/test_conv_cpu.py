@@ -12,8 +12,8 @@ from ops.test_conv import Layer, arguments, expected_output, operands, random_la
 
 from oracle import FLOAT_TYPES, assert_close
 from torchragged import _C, _backends
-from torchragged.ops import conv
-from torchragged.ops.activation import ACTIVATIONS
+from torchragged._ops import conv
+from torchragged._ops.activation import ACTIVATIONS
 
 on_each_instruction_set = pytest.mark.parametrize("backend", _C.instruction_sets(), indirect=True)
 

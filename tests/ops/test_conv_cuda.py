@@ -11,7 +11,7 @@ from ops.test_conv import LAYERS, Layer, arguments, expected_output, operands, r
 from emulator import harness
 from oracle import assert_close
 from torchragged import _backends
-from torchragged.ops import conv
+from torchragged._ops import conv
 
 on_cuda_kernels = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 on_emulator = pytest.mark.parametrize("backend", ["emulator"], indirect=True)
@@ -120,7 +120,7 @@ def test_weight_gradient_tile(backend, precision, tile):
 @each_tile(dict.fromkeys(["float16", "bfloat16"], WGMMA_TILES))
 @on_hopper
 def test_wgmma(backend, precision, tile):
-    with _backends.options(wgmma=1, cuda_tile=tile):
+    with _backends.options(wgmma=1, cuda_tile=tile, cuda_copy_weights=1):
         Case(WIDE, precision, backend.device).check("forward", "input_grad")
         layer = replace(STRIDED, inputs=72, outputs=67, sizes=MIXED[:2])
         Case(layer, precision, backend.device).check("forward", "input_grad", "pooled")
@@ -158,6 +158,8 @@ SPECIAL = {
     "groups of 4": Layer(12, 12, groups=3, channels_last=True),
     "groups of 24": Layer(48, 80, stride=(2, 1), groups=2, channels_last=True),
     "head": Layer(40, 3, sizes=MIXED),
+    "head of 8": Layer(20, 8, stride=(2, 1), sizes=MIXED),
+    "gradient of 6": Layer(6, 24, stride=(2, 2), sizes=MIXED),
     "stride and dilation with a factor": Layer(16, 16, (3, 4), (4, 6), (2, 4), (7, 7, 3, 3)),
     "stride past the images": Layer(16, 16, stride=(1 << 24, 1 << 20)),
     "widest gathered kernel": Layer(
@@ -167,11 +169,67 @@ SPECIAL = {
 }
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "tf32"])
+@pytest.mark.parametrize("precision", ["bfloat16", "tf32", "float32"])
 @pytest.mark.parametrize("name", SPECIAL)
 @on_cuda_kernels
 def test_special_layer(backend, name, precision):
     Case(SPECIAL[name], precision, backend.device).check()
+
+
+ODD = {
+    "RGB stem": replace(SPECIAL["stem of 3"], channels_last=True),
+    "narrow RGB stem": Layer(3, 16, channels_last=True, sizes=MANY),
+    "two tiles each way": replace(WIDE, inputs=67, outputs=70),
+    "groups": Layer(26, 22, (3, 4), (2, 3), (1, 2), (4, 3, 1, 1), groups=2, channels_last=True),
+    "stride past the kernel": Layer(9, 11, stride=(4, 5), channels_last=True, sizes=MIXED),
+}
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("name", ODD)
+@on_cuda_kernels
+def test_weights_read_by_element(backend, name, precision):
+    Case(ODD[name], precision, backend.device).check("forward", "input_grad", "pooled")
+
+
+def misalign_weight(case):
+    """As in a flat buffer of all parameters."""
+    weight = case.tensors[1]
+    moved = weight.new_empty(weight.numel() + 1)[1:].as_strided(weight.shape, weight.stride())
+    case.tensors[1] = moved.copy_(weight)
+    return case
+
+
+@pytest.mark.parametrize("copy", [0, 1])
+@pytest.mark.parametrize("precision", ["float16", "float32"])
+@on_cuda_kernels
+def test_misaligned_weights(backend, precision, copy):
+    with _backends.options(cuda_copy_weights=copy):
+        for layer in STRIDED, SPECIAL["stem of 4"], ODD["groups"]:
+            misalign_weight(Case(layer, precision, backend.device)).check(*PASSES[:2])
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@on_emulator
+def test_channels_last_weights_are_copied_only_on_request(backend, precision):
+    layers = *ODD.values(), replace(WIDE, outputs=67), SPECIAL["stem of 1"]
+    cases = [Case(replace(layer, sizes=((2, 3),)), precision) for layer in layers]
+    cases.append(misalign_weight(Case(replace(WIDE, sizes=((2, 3),)), precision)))
+
+    def copies(case, name):
+        return any("repack_filters" in kernel for kernel in case.kernels(name))
+
+    with _backends.options(wgmma=1):
+        assert not any(copies(case, name) for case in cases for name in PASSES)
+    with _backends.options(cuda_copy_weights=1):
+        assert copies(cases[0], "forward") and copies(cases[-1], "input_grad")
+
+
+@pytest.mark.parametrize("precision", ["float16", "tf32", "float32"])
+@on_emulator
+def test_a_stems_input_gradient_has_its_own_kernel(backend, precision):
+    (kernel,) = Case(ODD["narrow RGB stem"], precision).kernels("input_grad")
+    assert kernel.startswith("few_outputs")
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 from oracle import FLOAT_TYPES, assert_close
 from packed_ops import SIZES, check_against, check_derivatives, check_isolation, random_sizes
-from torchragged.ops import norm
-from torchragged.ops.activation import ACTIVATIONS
-from torchragged.ops.reduce import wide_type
+from torchragged._ops import norm
+from torchragged._ops.activation import ACTIVATIONS
+from torchragged._ops.reduce import wide_type
 
 ops = torch.ops.torchragged
 EPS = 1e-5
@@ -26,7 +26,7 @@ def alone(x, weight, bias, sizes, groups, activation=0):
 def check_norm(backend, sizes, channels, groups, dtype=torch.float32, activation=0, whole=False):
     sizes = torch.tensor(sizes)
     x = (torch.randn(int(sizes.prod(1).sum()), channels) * 2 + torch.randn(channels)).to(dtype)
-    weight, bias = 2 * torch.randn(2, channels, dtype=wide_type(x))
+    weight, bias = 2 * torch.randn(2, channels, dtype=wide_type(x.dtype))
     sizes = None if whole else sizes
     output = check_against(
         lambda *operands: norm.normalize(*operands, sizes, groups, EPS, activation)[0],

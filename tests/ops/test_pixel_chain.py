@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from oracle import assert_close
-from torchragged.ops import norm, pool, reduce, resample
+from torchragged._ops import norm, pool, reduce, resample
 
 WINDOW = [3, 2, 1, 1, 1] * 2
 

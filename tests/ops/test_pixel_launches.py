@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from emulator import harness
-from torchragged.ops import norm, pool, reduce, resample
+from torchragged._ops import norm, pool, reduce, resample
 
 WINDOW = [3, 2, 1, 1, 1] * 2
 
@@ -54,10 +54,7 @@ def test_accesses_are_wide_and_fill_their_sectors(name, dtype):
     for launch in launches:
         assert launch.bytes_per_access == 16, launch
         assert launch.bank_conflicts == 0, launch
-        # Beside a pack of 2-byte elements, 4-byte constants or indices take two accesses, which
-        # share their sectors.
-        shares_sectors = dtype == torch.bfloat16 and ("norm" in name or name == "max pool")
-        assert launch.sector_use >= (0.5 if shares_sectors else 1), launch
+        assert launch.sector_use == 1, launch
 
 
 @each_op

@@ -15,7 +15,7 @@ from packed_ops import (
     random_sizes,
     unpack,
 )
-from torchragged.ops import pool
+from torchragged._ops import pool
 
 ops = torch.ops.torchragged
 
@@ -82,7 +82,7 @@ def test_random_windows(backend, seed):
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
-@pytest.mark.parametrize("channels", [3, 8])
+@pytest.mark.parametrize("channels", [3, 8, 24])
 def test_large_windows(backend, dtype, channels):
     images = [i.mul(2).round() for i in random_images(((70, 41), (2, 1), (1, 90)), channels, dtype)]
     images[0][0, [5, 30], [7, 3]] = float("nan")
@@ -103,6 +103,28 @@ def test_indices_out_of_range_route_nothing(backend, channels):
     for index in (-(2**31), -1, 4, 2**31 - 1):
         indices = torch.full_like(grad, index, dtype=torch.int32)
         assert not pool.route(grad, out_sizes, sizes, 8, True, indices, None, ()).any()
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 3)])
+@pytest.mark.parametrize("shifted", ["input", "gradient"])
+def test_maxima_are_found_again_when_one_side_is_misaligned(backend, shifted, size):
+    """The two passes then take different numbers of channels at a time."""
+    ours, alone = adaptive("adaptive_max_pool2d", size)
+    images = random_images(SIZES, 24, torch.bfloat16)
+    layout = geometry(images, [alone(image) for image in images])
+
+    def shift(tensor):
+        return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
+
+    def run(x):
+        y = ours(shift(x) if shifted == "input" else x, *layout)
+        if shifted == "gradient":
+            y.register_hook(shift)
+        return y
+
+    check_against(
+        run, lambda x: pack(list(map(alone, unpack(x, layout[0])))), [pack(images)], backend
+    )
 
 
 def test_ceil_mode_on_an_image_smaller_than_the_kernel(backend):

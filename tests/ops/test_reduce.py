@@ -5,7 +5,7 @@ import torch
 
 from oracle import FLOAT_TYPES, assert_close
 from packed_ops import SIZES, check_against, check_derivatives, random_sizes
-from torchragged.ops import reduce
+from torchragged._ops import reduce
 
 ops = torch.ops.torchragged
 NAN = float("nan")
@@ -26,7 +26,7 @@ def spread(values, sizes):
 
 
 def check_all(x, sizes, backend):
-    wide = reduce.wide_type(x)
+    wide = reduce.wide_type(x.dtype)
     factor = torch.randn_like(x)
     scale, shift = torch.randn(2, len(sizes), x.shape[1], dtype=wide)
 

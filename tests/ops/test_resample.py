@@ -14,7 +14,7 @@ from packed_ops import (
     random_sizes,
     unpack,
 )
-from torchragged.ops import resample
+from torchragged._ops import resample
 
 ops = torch.ops.torchragged
 SIZES = ((4, 6), (10, 8), (6, 4))

@@ -6,7 +6,7 @@ from alone import SIZES, batch, leaves
 
 from oracle import assert_close
 from torchragged import RaggedBatch
-from torchragged.subclass import name_of
+from torchragged._subclass import name_of
 
 ROW = torch.linspace(0.2, 0.8, 4).double()  # As long as the channel axis, which it must not meet.
 ARGUMENTS = [

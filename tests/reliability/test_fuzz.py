@@ -43,12 +43,14 @@ def valid_calls(device):
             F.group_norm(x, 2) * x.var((2, 3), keepdim=True) / x.amax((2, 3), keepdim=True),
             F.max_pool2d(x, 2) + F.avg_pool2d(x, 2),
             F.avg_pool2d(x, (h, 1)),
+            torchragged.nn.Normalize(0.5, 2)(x),
             F.adaptive_max_pool2d(x, 3) + F.adaptive_avg_pool2d(x, 3),
             F.interpolate(x, scale_factor=1.5, mode="bicubic"),
             F.interpolate(x, (h + 1, w)),
             F.pad(x, (1, 1, 1, 0), "reflect").flip(2),
             F.pad(F.pixel_shuffle(x, 2), (1, w), value=2),
         ]
+        RaggedBatch.from_images([torch.rand(3, 2, 5), torch.rand(3, 4, 1)])
         sum(result.sum() for result in results).backward()
     return recorder.calls
 
@@ -73,6 +75,8 @@ def corrupt(value, rng):
     if isinstance(value, list):
         items = [corrupt(item, rng) if rng.random() < 0.3 else item for item in value]
         return items if rng.random() < 0.9 else items[1:]
+    if isinstance(value, torch.dtype):
+        return rng.choice([torch.half, torch.float64, torch.uint8, torch.bool, torch.complex64])
     if isinstance(value, float):
         return rng.choice([0.0, -1.0, 1e-300, 1e300, float("inf"), float("nan")])
     return not value if isinstance(value, bool) else rng.choice(NUMBERS)
@@ -92,7 +96,7 @@ def test_ops_survive_corrupt_arguments(backend):
                 assert "out of memory" not in str(error), (op, changed)
                 refused.add(op)
     assert accepted <= refused
-    assert len(refused) >= 20
+    assert len(refused) >= 22
 
 
 def test_corrupt_fields_of_a_saved_batch():

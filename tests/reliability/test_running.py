@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from zoo import build
 
 from torchragged import _C, RaggedBatch, _backends
-from torchragged.overrides import autocast
+from torchragged._overrides import autocast
 
 
 def test_memory_stays_flat_over_fresh_sizes():

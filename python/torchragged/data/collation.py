@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
 from torchragged import _compat
-from torchragged.batch import RaggedBatch, pack_checked
+from torchragged._batch import RaggedBatch, pack_checked
+from torchragged._subclass import Subclass
 from torchragged.data import sources
 from torchragged.data.sources import as_tensors, is_pil, is_tv
 from torchragged.data.structure import Fields, fields_of, is_sequence, rebuild
-from torchragged.subclass import Subclass
 
 Name = str | int
 Names = Name | Iterable[Name]

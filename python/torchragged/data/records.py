@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torchragged.batch import RaggedBatch
+from torchragged._batch import RaggedBatch
 from torchragged.data.structure import Fields, fields_of, is_sequence, rebuild
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.hub import tqdm  # tqdm's own if that is installed.
 
-from torchragged.batch import RaggedBatch
+from torchragged._batch import RaggedBatch
+from torchragged._layout import NCHW
 from torchragged.data.structure import fields_of
-from torchragged.layout import NCHW
 from torchragged.nn.normalize import white_level
 
 # Bounds the float64 copy, and keeps it in a CPU's cache. On a GPU, launches cost more than bytes.

@@ -7,14 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchragged import _compat
-from torchragged.batch import RaggedBatch, unwrap
-from torchragged.layout import PIXELS_FIRST
-from torchragged.ops.activation import ACTIVATIONS, activation_code
-from torchragged.ops.reduce import global_avg_pool
-from torchragged.overrides.broadcast import matching
-from torchragged.overrides.conv import convolve, fits_epilogue
-from torchragged.overrides.norm import normalize_groups
-from torchragged.overrides.support import convert, nchw, wide_type
+from torchragged._batch import RaggedBatch
+from torchragged._ops.activation import ACTIVATIONS, activation_code
+from torchragged._ops.reduce import global_avg_pool, wide_type
+from torchragged._overrides.broadcast import as_plane, matching
+from torchragged._overrides.conv import convolve, fits_epilogue
+from torchragged._overrides.norm import normalize_groups
+from torchragged._overrides.support import convert, nchw
 
 __all__ = ["conv2d", "global_avg_pool2d", "sample_norm"]
 
@@ -78,11 +77,8 @@ def _ragged_mean(input: RaggedBatch, mask: Any) -> Tensor:
     what = "global_avg_pool2d"
     values, weights = nchw(input, what), None
     if mask is not None:
-        if mask._layout == PIXELS_FIRST and unwrap(mask).dim() == 1:
-            input._geometry.check_same(mask._geometry, what)
-            weights = unwrap(mask).unsqueeze(1)
-        else:
-            weights = matching(mask, input, what)
+        plane = as_plane(mask, input, what)
+        weights = matching(mask, input, what) if plane is None else plane.unsqueeze(1)
     return global_avg_pool(values, convert(weights, wide_type(values.dtype)), input._geometry.sizes)
 
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchragged._ops.activation import activation_code
 from torchragged.nn import functional
-from torchragged.ops.activation import activation_code
 
 
 class Conv2d(torch.nn.Conv2d):

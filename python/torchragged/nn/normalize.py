@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from torchragged import _compat
-from torchragged.batch import RaggedBatch, wrap_like
-from torchragged.layout import NCHW
-from torchragged.ops.standardize import standardize
-from torchragged.overrides.support import convert, nchw, wide_type
+from torchragged._batch import RaggedBatch, wrap_like
+from torchragged._layout import NCHW
+from torchragged._ops.reduce import wide_type
+from torchragged._ops.standardize import standardize
+from torchragged._overrides.support import convert, nchw
 
 Statistic = float | Sequence[float] | Tensor
 

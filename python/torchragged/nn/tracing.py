@@ -51,18 +51,7 @@ def _record(name: str) -> Callable[[fx.Proxy, Any], fx.Proxy]:
     )
 
 
-for _name in (
-    "iadd",
-    "iand",
-    "ifloordiv",
-    "imod",
-    "imul",
-    "ior",
-    "ipow",
-    "isub",
-    "itruediv",
-    "ixor",
-):
+for _name in "iadd iand ifloordiv imod imul ior ipow isub itruediv ixor".split():
     setattr(_Proxy, f"__{_name}__", _record(_name))
 
 

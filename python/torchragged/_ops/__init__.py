@@ -1,0 +1,1 @@
+"""The custom ops, on plain packed tensors."""

@@ -1,0 +1,74 @@
+"""A batch's shape and its other facts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchragged._batch import RaggedBatch
+from torchragged._overrides.support import (
+    Function,
+    axis_of,
+    getters,
+    methods,
+    named,
+    override,
+    rank_of,
+    shape_of,
+)
+from torchragged._subclass import DIM_OVERRIDES, STACK_OVERRIDES, plain
+
+# Facts that are the same for a batch, or a Dim, and for the tensor under it.
+_PROPERTIES = """
+    device dtype is_cpu is_cuda is_meta is_mkldnn is_mps is_nested is_quantized is_sparse is_xpu
+    itemsize layout requires_grad
+"""
+_QUERIES = "element_size get_device is_complex is_floating_point is_inference is_signed __dir__"
+_SHARED = [*getters(_PROPERTIES), *methods(_QUERIES), torch.is_floating_point, torch.is_complex]
+_OF_THE_BUFFER = "data_ptr is_pinned is_shared nelement record_stream untyped_storage"
+
+
+@override(*_SHARED, table=DIM_OVERRIDES)
+@override(*_SHARED, table=STACK_OVERRIDES)
+@override(*_SHARED, *methods(_OF_THE_BUFFER), *named("numel"), *getters("nbytes"))
+def fact(func: Function, input: Any, *args: Any) -> Any:
+    return func(plain(input), *args)
+
+
+@override(
+    *getters("grad_fn is_leaf output_nr retains_grad _version _backward_hooks"),
+    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+    Tensor.retain_grad,
+)
+def autograd_fact(func: Function, input: RaggedBatch, *args: Any) -> Any:
+    return func(input, *args)
+
+
+@override(Tensor.is_contiguous)
+def is_contiguous(func: Function, input: RaggedBatch, memory_format: Any = None) -> bool:
+    return plain(input).is_contiguous()
+
+
+@override(torch.result_type)
+def result_type(func: Function, *operands: Any) -> torch.dtype:
+    return func(*[plain(item) if isinstance(item, RaggedBatch) else item for item in operands])
+
+
+@override(*getters("shape"), Tensor.size)
+def size(func: Function, input: RaggedBatch, dim: int | None = None) -> Any:
+    if dim is None:
+        return shape_of(input)
+    axis = axis_of(dim, rank_of(input))
+    if input._layout.is_channel(axis):
+        return plain(input).shape[input._layout.packed_axis(axis)]
+    return input._geometry.count if axis == 0 else shape_of(input)[axis]
+
+
+@override(*getters("ndim"), *methods("dim ndimension"))
+def rank(func: Function, input: RaggedBatch) -> int:
+    return rank_of(input)
+
+
+@override(Tensor.__len__)
+def length(func: Function, input: RaggedBatch) -> int:
+    return input._geometry.count

@@ -1,0 +1,242 @@
+"""Pointwise operations: PyTorch's own kernels on the packed values."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torchragged._batch import RaggedBatch, as_matrix, unwrap, with_channels_of, wrap, wrap_like
+from torchragged._dim import Dim, has_dim
+from torchragged._layout import NCHW
+from torchragged._ops.reduce import image_affine, wide_type
+from torchragged._overrides.broadcast import align_all, constant_rows
+from torchragged._overrides.indexing import write_back
+from torchragged._overrides.support import (
+    Function,
+    batch_of,
+    convert,
+    dense,
+    getters,
+    methods,
+    named,
+    override,
+    planes,
+    rank_of,
+)
+from torchragged._subclass import name_of, plain, unsupported
+
+_ARITHMETIC = """
+    abs absolute acos acosh addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2
+    arctanh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
+    bitwise_right_shift bitwise_xor ceil clamp clamp_max clamp_min clip copysign cos cosh deg2rad
+    digamma div divide entr eq erf erfc erfcx erfinv exp exp2 expit expm1 fix float_power floor
+    floor_divide fmax fmin fmod frac gammaln gcd ge greater greater_equal gt heaviside hypot i0
+    i0e i1 i1e igamma igammac isclose isfinite isinf isnan isneginf isposinf isreal lcm ldexp le
+    lerp less less_equal lgamma log log10 log1p log2 log_ndtr logaddexp logaddexp2 logical_and
+    logical_not logical_or logical_xor logit lt masked_fill maximum minimum multiply nan_to_num
+    ndtr ndtri ne neg negative nextafter not_equal polygamma positive pow rad2deg reciprocal
+    remainder round rsqrt rsub sgn sign signbit sin sinc sinh sqrt square subtract tan true_divide
+    trunc xlog1py xlogy zeta
+"""
+_ACTIVATIONS = """
+    celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6
+    rrelu selu sigmoid silu softplus softshrink softsign tanh tanhshrink threshold _threshold
+"""
+_RANDOM = "alpha_dropout bernoulli dropout poisson"
+_OPERATORS = """
+    __abs__ __and__ __eq__ __floordiv__ __ge__ __gt__ __invert__ __le__ __lshift__ __lt__ __mod__
+    __ne__ __neg__ __or__ __pos__ __pow__ __rand__ __rdiv__ __rfloordiv__ __rlshift__ __rmod__
+    __ror__ __rpow__ __rrshift__ __rshift__ __rsub__ __rtruediv__ __rxor__ __truediv__ __xor__
+"""
+_IN_PLACE_OPERATORS = """
+    __iadd__ __iand__ __idiv__ __ifloordiv__ __ilshift__ __imod__ __imul__ __ior__ __ipow__
+    __irshift__ __isub__ __itruediv__ __ixor__
+"""
+_FILLS = "cauchy copy exponential fill geometric log_normal normal random uniform zero"
+_ALL = f"{_ARITHMETIC} {_ACTIVATIONS} {_RANDOM}"
+_IN_PLACE = " ".join(f"{name}_" for name in f"{_ALL} {_FILLS} add sub mul".split())
+
+
+def _unaligned(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
+    """The operands of the commonest calls, relu(x) and x + y, at a fraction of the host time."""
+    if not args or type(args[0]) is not RaggedBatch or len(kwargs) > ("inplace" in kwargs):
+        return None
+    x = args[0]
+    if len(args) == 1:
+        return [unwrap(x)]
+    y = args[1]
+    if len(args) > 2 or type(y) is not RaggedBatch or is_dynamo_compiling():
+        return None
+    alike = x._geometry is y._geometry and x._layout is y._layout is NCHW and x.dim() == y.dim()
+    return [unwrap(x), unwrap(y)] if alike else None
+
+
+def _as_with_a_number(result: Tensor, args: tuple[Any, ...]) -> Tensor:
+    """A Dim stands for a Python number, which does not widen a tensor of its own kind."""
+    tensors = [plain(x) if isinstance(x, RaggedBatch) else x for x in args if type(x) is not Dim]
+    dtype = torch.bool
+    for tensor in tensors:
+        if isinstance(tensor, Tensor) and tensor.dim() > 0:
+            dtype = torch.promote_types(dtype, tensor.dtype)
+    same_kind = dtype.is_floating_point == result.is_floating_point()
+    return (
+        convert(result, dtype) if same_kind and torch.bool not in (dtype, result.dtype) else result
+    )
+
+
+@override(*named(_ALL), *methods(_OPERATORS))
+def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    operands, scalar_dim = _unaligned(args, kwargs), False
+    if operands is None:
+        batch, operands, kwargs = align_all(args, kwargs, name_of(func))
+        scalar_dim = has_dim(args)
+    else:
+        batch = args[0]
+    result = func(*operands, **kwargs)
+    if result is NotImplemented:  # As for `x == None`.
+        return result
+    if operands and result is operands[0]:  # With inplace=True, or dropout that drops nothing.
+        untouched = name_of(func).endswith("dropout") and not kwargs.get("inplace")
+        return args[0] if untouched else write_back(args[0])
+    if scalar_dim:
+        result = _as_with_a_number(result, args)
+    return wrap(result, batch._geometry, batch._layout)
+
+
+@override(*named(_IN_PLACE), *methods(_IN_PLACE_OPERATORS))
+def in_place(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if not isinstance(input, RaggedBatch):
+        raise RuntimeError(
+            f"{name_of(func)}: a plain tensor cannot take a RaggedBatch in place; "
+            "write `a = a + x` in place of `a += x`"
+        )
+    operands, keywords = _unaligned((input, *args), kwargs), kwargs
+    if operands is None:
+        _, operands, keywords = align_all((input, *args), kwargs, name_of(func))
+    if func(*operands, **keywords) is NotImplemented:
+        return NotImplemented
+    return write_back(input)
+
+
+def _with_image_operand(batch: Any, operand: Any, what: str) -> tuple[Tensor, Tensor] | None:
+    """The values and an [N, C] operand, where one fused pass can combine the two."""
+    if not isinstance(batch, RaggedBatch) or not isinstance(operand, Tensor):
+        return None
+    if isinstance(operand, (RaggedBatch, Dim)) or operand.dim() != rank_of(batch):
+        return None
+    values, count = unwrap(batch), batch._geometry.count
+    if operand.shape[0] == 1 or operand.dtype != values.dtype or not values.is_floating_point():
+        return None
+    rows = constant_rows(operand, batch._layout, operand.dim(), count, what)
+    if any(size != 1 and size != own for size, own in zip(rows.shape[1:], values.shape[1:])):
+        return None
+    rows = convert(rows, wide_type(values.dtype)).expand(count, *values.shape[1:])
+    return values, as_matrix(rows)
+
+
+def _affine(batch: RaggedBatch, values: Tensor, scale: Any, shift: Any) -> Tensor:
+    result = image_affine(as_matrix(values), scale, shift, batch._geometry.sizes)
+    return wrap_like(with_channels_of(result, values), batch)
+
+
+@override(*named("mul __mul__ __rmul__ add __add__ __radd__"))
+def commutative(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    if len(args) == 2 and type(args[0]) is not type(args[1]) and not kwargs:
+        batch, operand = args if isinstance(args[0], RaggedBatch) else args[::-1]
+        fused = _with_image_operand(batch, operand, name_of(func))
+        if fused is not None:
+            values, rows = fused
+            scales = name_of(func) in ("mul", "__mul__", "__rmul__")
+            return _affine(batch, values, rows if scales else None, None if scales else rows)
+    return pointwise(func, *args, **kwargs)
+
+
+@override(*named("sub __sub__"))
+def subtract(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    if len(args) == 2 and not kwargs:
+        fused = _with_image_operand(args[0], args[1], name_of(func))
+        if fused is not None:
+            return _affine(args[0], fused[0], None, -fused[1])
+    return pointwise(func, *args, **kwargs)
+
+
+@override(*named("where"))
+def where(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    if len(args) + len(kwargs) == 1:
+        unsupported("where(condition), which lists coordinates,")
+    return pointwise(func, *args, **kwargs)
+
+
+@override(*named("prelu"))
+def prelu(func: Function, input: Any, weight: Tensor) -> Tensor:
+    values = unwrap(batch_of(input, "prelu"))
+    if dense(weight, "prelu").numel() != 1 and input._layout.lead == 0:
+        unsupported("prelu with a weight for each row")
+    return wrap_like(func(values, weight), input)
+
+
+@override(F.dropout2d, F.feature_alpha_dropout)
+def drop_channels(
+    func: Function, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    values = planes(input, name_of(func))
+    if values.dim() != 2:
+        unsupported(f"{name_of(func)} of anything but [N, C, H, W]")
+    shape = input._geometry.count, values.shape[1], 1, 1
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+    if not training or p == 0:
+        return input
+    if func is F.dropout2d:
+        mask = func(values.new_ones(shape), p, True)
+        return (
+            in_place(Tensor.mul_, input, mask) if inplace else commutative(torch.mul, input, mask)
+        )
+    # The dense op is affine in each channel, so two values of it give its slope and intercept.
+    ends = func(torch.cat([values.new_zeros(shape), values.new_ones(shape)], 3), p, True)
+    result = _affine(
+        input,
+        values,
+        *(
+            convert(rows.flatten(1), wide_type(values.dtype))
+            for rows in (ends.diff(), ends[..., 0])
+        ),
+    )
+    return in_place(Tensor.copy_, input, result) if inplace else result
+
+
+@override(*named("allclose equal"))
+def compare_whole(func: Function, input: Any, other: Any, *args: Any, **kwargs: Any) -> bool:
+    if name_of(func) == "equal":
+        sizes = [batch_of(batch, "equal")._geometry.sizes for batch in (input, other)]
+        if input._layout != other._layout or not torch.equal(*sizes):
+            return False
+    return func(*align_all((input, other), {}, name_of(func))[1], *args, **kwargs)
+
+
+_CONVERSIONS = """
+    bfloat16 bool byte char clone contiguous cpu cuda detach detach_ double float half int long
+    pin_memory requires_grad_ share_memory_ short to type type_as
+"""
+
+
+_ON_THE_OBJECT = methods("detach_ requires_grad_")
+
+
+@override(*methods(_CONVERSIONS), torch.clone, torch.detach, *getters("data"))
+def convert_values(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
+    """Another batch among the arguments only lends its dtype and device."""
+    if "memory_format" in kwargs:  # There is only one.
+        kwargs = {name: value for name, value in kwargs.items() if name != "memory_format"}
+    others = [plain(arg) if isinstance(arg, RaggedBatch) else arg for arg in args]
+    if not isinstance(input, RaggedBatch):
+        return func(input, *others, **kwargs)
+    values = plain(input) if func in _ON_THE_OBJECT else unwrap(input)
+    result = func(values, *others, **kwargs)
+    if result is values:
+        if input._crop_of is None or name_of(func) != "contiguous":
+            return input
+        result = values.clone()  # As a dense crop is copied, so that writes stop reaching its base.
+    return wrap_like(result, input) if isinstance(result, Tensor) else result

@@ -1,0 +1,152 @@
+"""Arithmetic on H and W, which follows Python's numbers and not torch's dtypes."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchragged import _compat
+from torchragged._dim import Dim, make_dim, refuse_one_number
+from torchragged._geometry import check_equal
+from torchragged._overrides.broadcast import dim_rows
+from torchragged._overrides.support import Function, convert, methods, named, override
+from torchragged._subclass import DIM_OVERRIDES, name_of, plain
+
+
+def _operand(value: Any, fractional: bool) -> Any:
+    if isinstance(value, Dim):
+        values = plain(value)
+        return values.double() if fractional else values.long()  # True + True is 2.
+    return value
+
+
+def _is_fractional(value: Any) -> bool:
+    return plain(value).is_floating_point() if isinstance(value, Dim) else isinstance(value, float)
+
+
+def _compute(op: Callable[..., Tensor], operands: tuple[Any, ...], what: str) -> Tensor:
+    tensors = [x for x in operands if isinstance(x, Tensor) and not isinstance(x, Dim)]
+    if tensors:
+        return _with_rows(op, operands, tensors[0], what)
+    counts = [plain(x).shape[0] for x in operands if isinstance(x, Dim)]
+    if any(count != counts[0] for count in counts):
+        raise RuntimeError(f"{what}: these sizes come from batches of different lengths")
+    negative_power = op is operator.pow and not isinstance(operands[1], Dim) and operands[1] < 0
+    fractional = op is operator.truediv or negative_power or any(map(_is_fractional, operands))
+    if op is operator.pow and isinstance(operands[1], Dim) and not fractional:
+        exponent = plain(operands[1]).long()
+        check_equal(exponent, exponent.abs(), "a size as an exponent must not be negative")
+    return make_dim(op(*[_operand(value, fractional) for value in operands]))
+
+
+def _with_rows(
+    op: Callable[..., Tensor], operands: tuple[Any, ...], rows: Tensor, what: str
+) -> Tensor:
+    """A size with a plain tensor that has a row per image, as in x.sum((2, 3)) / (h * w)."""
+    if rows.dim() == 0:
+        refuse_one_number(f"{what} with a scalar tensor")
+    columns = [
+        dim_rows(x, rows, rows.shape[0], what) if isinstance(x, Dim) else x for x in operands
+    ]
+    result = op(*columns)
+    both_float = result.is_floating_point() and rows.is_floating_point()
+    return convert(result, rows.dtype) if both_float else result
+
+
+def _binary(op: Callable[..., Tensor], names: str, reflected: str = "", in_place: str = "") -> None:
+    @override(*named(names), table=DIM_OVERRIDES)
+    def forward(func: Function, input: Any, other: Any) -> Tensor:
+        if other is None:
+            return NotImplemented
+        return _compute(op, (input, other), name_of(func))
+
+    @override(*methods(reflected), table=DIM_OVERRIDES)
+    def backward(func: Function, input: Any, other: Any) -> Tensor:
+        return _compute(op, (other, input), name_of(func))
+
+    @override(*methods(in_place), table=DIM_OVERRIDES)
+    def assigning(func: Function, input: Any, other: Any) -> Tensor:
+        # `h //= 2` rebinds the name, as with an int.
+        result = _compute(op, (input, other), name_of(func))
+        return result if isinstance(input, Dim) else input.copy_(result)
+
+
+_binary(operator.add, "add __add__", "__radd__", "add_ __iadd__")
+_binary(operator.sub, "sub __sub__", "__rsub__", "sub_ __isub__")
+_binary(operator.mul, "mul __mul__", "__rmul__", "mul_ __imul__")
+_binary(
+    operator.floordiv, "floor_divide __floordiv__", "__rfloordiv__", "floor_divide_ __ifloordiv__"
+)
+_binary(operator.mod, "remainder __mod__", "__rmod__", "remainder_ __imod__")
+_binary(operator.pow, "pow __pow__", "__rpow__", "pow_ __ipow__")
+_binary(operator.truediv, "true_divide __truediv__", "__rtruediv__", "div_ __idiv__ __itruediv__")
+_binary(operator.lshift, "__lshift__", in_place="__ilshift__")
+_binary(operator.rshift, "__rshift__", in_place="__irshift__")
+_binary(operator.and_, "__and__", "__rand__", "__iand__")
+_binary(operator.or_, "__or__", "__ror__", "__ior__")
+_binary(torch.maximum, "max maximum")
+_binary(torch.minimum, "min minimum")
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _binary(getattr(operator, _name), f"{_name} __{_name}__")
+
+
+@override(*named("div"), table=DIM_OVERRIDES)
+def divide(func: Function, input: Any, other: Any, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode == "floor":
+        return _compute(operator.floordiv, (input, other), "div")
+    quotient = _compute(operator.truediv, (input, other), "div")
+    return quotient if rounding_mode is None else unary(torch.trunc, quotient)
+
+
+@override(*named("abs ceil floor neg round trunc __abs__ __invert__ __neg__"), table=DIM_OVERRIDES)
+def unary(func: Function, input: Tensor) -> Tensor:
+    return make_dim(func(plain(input))) if isinstance(input, Dim) else func(input)
+
+
+@override(*named("log log2 rsqrt sqrt"), *methods("double float"), table=DIM_OVERRIDES)
+def fraction(func: Function, input: Dim) -> Dim:
+    values = plain(input).to(torch.float64, copy=True)
+    return make_dim(values if name_of(func) in ("double", "float") else func(values))
+
+
+@override(*methods("int long"), table=DIM_OVERRIDES)
+def truncate(func: Function, input: Dim) -> Dim:
+    return make_dim(plain(input).to(torch.int64, copy=True))
+
+
+@override(*named("clamp clip"), table=DIM_OVERRIDES)
+def clamp(func: Function, input: Any, min: Any = None, max: Any = None) -> Tensor:
+    def bounded(value: Tensor, low: Any, high: Any) -> Tensor:
+        value = value if low is None else value.clamp(min=low)
+        return value if high is None else value.clamp(max=high)
+
+    return _compute(bounded, (input, min, max), "clamp")
+
+
+@override(Tensor.tolist, table=DIM_OVERRIDES)
+def tolist(func: Function, input: Dim) -> list[Any]:
+    return plain(input).tolist()
+
+
+@override(Tensor.__bool__, table=DIM_OVERRIDES)
+def agreed(func: Function, input: Dim) -> bool:
+    _compat.break_graph("a branch on sizes")
+    truths = plain(input) != 0
+    if truths.any() and not truths.all():
+        raise RuntimeError(
+            f"this condition on H or W holds for image {int(truths.int().argmax())} but not for "
+            f"image {int(truths.int().argmin())}. Use torch.clamp for max and min of sizes, or run "
+            "this code through torchragged.per_image(fn)"
+        )
+    return bool(truths[0])
+
+
+@override(_compat.traced_assert, table=DIM_OVERRIDES)
+def assertion(func: Function, condition: Dim, message: str) -> None:
+    """timm asserts things like `h % 2 == 0` this way."""
+    _compat.break_graph("an assertion on sizes")
+    holds = plain(condition) != 0
+    if not holds.all():
+        raise AssertionError(f"image {int(holds.int().argmin())}: {message}")

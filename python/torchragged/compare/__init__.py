@@ -1,1 +1,0 @@
-"""`python -m torchragged compare`. Not part of the public interface."""
