@@ -1,10 +1,13 @@
-"""Installs the package as strangers would, in new environments outside the checkout."""
+"""Installs the package as strangers would, in new environments outside the checkout.
+
+It installs the last commit. Ten builds take a while; CMAKE_CXX_COMPILER_LAUNCHER and
+CMAKE_CUDA_COMPILER_LAUNCHER can name a compiler cache.
+"""
 
 import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -12,8 +15,14 @@ import pytest
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
+BUILD_TOOLS = "setuptools>=77", "pybind11", "ninja", "cmake"
+SEARCHED = [path for path in map(Path, os.get_exec_path()) if path != Path(sys.prefix, "bin")]
 CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-CLEAN["TORCH_CUDA_ARCH_LIST"] = "8.0"
+CLEAN |= {"PATH": os.pathsep.join(map(str, SEARCHED)), "TORCH_CUDA_ARCH_LIST": "8.0"}
+CLEAN["PIP_COMPILE"] = "0"  # Most of torch is never imported.
+
+needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="no nvcc")
+each_build = pytest.mark.parametrize("build", [pytest.param("nvcc", marks=needs_nvcc), "no nvcc"])
 
 
 def run(*command, cwd, env=CLEAN):
@@ -22,103 +31,116 @@ def run(*command, cwd, env=CLEAN):
     return result.stdout + result.stderr
 
 
-def new_environment(folder, borrow):
-    """With `borrow`, it sees this environment's packages, which saves installing torch again."""
-    run(sys.executable, "-m", "venv", "venv", cwd=folder)
-    if borrow:
-        site = next((folder / "venv").glob("lib/*/site-packages"))
-        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-        run(folder / "venv/bin/python", "-m", "pip", "install", "-U", "setuptools", cwd=folder)
-    return folder / "venv/bin/python"
+class Environment:
+    """With a `base`, it sees that one's packages, which saves installing torch again."""
+
+    def __init__(self, folder, base=None):
+        self.folder = folder
+        run(sys.executable, "-m", "venv", "venv", cwd=folder)
+        self.packages = next((folder / "venv").glob("lib/*/site-packages"))
+        if base is not None:
+            (self.packages / "base.pth").write_text(str(base.packages))
+
+    def python(self, *arguments, cwd=None, env=CLEAN):
+        return run(self.folder / "venv/bin/python", *arguments, cwd=cwd or self.folder, env=env)
+
+    def install(self, *arguments, env=CLEAN):
+        return self.python("-m", "pip", "install", *arguments, env=env)
+
+    def check_commands(self, build):
+        assert (self.packages / "torchragged" / "py.typed").exists()
+        assert ("sm_80" in self.python("-m", "torchragged", "info")) == (build == "nvcc")
+        table = self.python("-m", "torchragged", "compare", "--no-pretrained", "--max-side", "96")
+        assert "8 of 8" in next(row for row in table.splitlines() if row.startswith("ragged "))
+
+    def check_ops(self, *more):
+        """The tests come from the checkout, and the package from the environment."""
+        tests = "tests/ops", "tests/overrides", *more, "-k", "not emulator and not cuda"
+        self.python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, cwd=ROOT)
 
 
-def without_nvcc(folder):
-    tools = folder / "tools"
-    tools.mkdir()
-    for directory in map(Path, CLEAN["PATH"].split(os.pathsep)):
-        for tool in directory.glob("*"):
-            if tool.name != "nvcc" and not os.path.lexists(tools / tool.name):
-                (tools / tool.name).symlink_to(tool)
+@pytest.fixture
+def folder(tmp_path):
+    yield tmp_path
+    shutil.rmtree(tmp_path)  # With torch it holds gigabytes.
+
+
+@pytest.fixture(scope="module")
+def variables(tmp_path_factory):
+    tools = tmp_path_factory.mktemp("tools")
+    for tool in (tool for directory in SEARCHED for tool in directory.glob("*")):
+        if tool.name != "nvcc" and not os.path.lexists(tools / tool.name):
+            (tools / tool.name).symlink_to(tool)
     kept = {name: value for name, value in CLEAN.items() if not name.startswith("CUDA")}
-    return {**kept, "PATH": str(tools)}
-
-
-def check_installed(python, folder, cuda):
-    code = "import torchragged; print(torchragged.__file__)"
-    package = Path(run(python, "-c", code, cwd=folder).splitlines()[0]).parent
-    assert folder in package.parents
-    assert (package / "libtorchragged_cuda.so").exists() == cuda
-    assert "torchragged" in run(python, "-m", "torchragged", "info", cwd=folder)
-    assert "ragged" in run(python, "-m", "torchragged", "compare", "--no-pretrained", cwd=folder)
+    return {"nvcc": CLEAN, "no nvcc": {**kept, "PATH": str(tools)}}
 
 
 @pytest.fixture(scope="module")
-def clone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("source")
-    run("git", "clone", ROOT, "clone", cwd=folder)
-    return folder / "clone"
-
-
-@pytest.fixture(scope="module")
-def sdist(clone):
+def sources(tmp_path_factory):
+    clone = tmp_path_factory.mktemp("clone")
+    run("git", "clone", ROOT, ".", cwd=clone)
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", cwd=clone)
-    return next(clone.glob("dist/*.tar.gz"))
+    return {"sdist": next(clone.glob("dist/*.tar.gz")).as_uri(), "git": f"git+{clone.as_uri()}"}
 
 
 @pytest.fixture(scope="module")
-def wheel(sdist):
-    """Built from the sdist, in isolation, with nvcc if there is one."""
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", sdist, cwd=sdist.parent)
-    return next(sdist.parent.glob("*.whl"))
+def wheels(sources, variables, tmp_path_factory):
+    built = {}
+    for build, env in variables.items():
+        folder = tmp_path_factory.mktemp("wheel")
+        options = "--no-deps", "--no-cache-dir", "--no-build-isolation"
+        run(sys.executable, "-m", "pip", "wheel", *options, sources["sdist"], cwd=folder, env=env)
+        built[build] = next(folder.glob("*.whl"))
+    return built
 
 
-def test_from_a_wheel(wheel, tmp_path):
-    names = zipfile.ZipFile(wheel).namelist()
-    assert "torchragged/py.typed" in names
-    assert any(name.endswith("LICENSE") for name in names)
-    python = new_environment(tmp_path, borrow=True)
-    run(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", wheel, cwd=tmp_path)
-    check_installed(python, tmp_path, cuda=shutil.which("nvcc") is not None)
+@pytest.fixture(scope="module")
+def base(wheels, tmp_path_factory):
+    """The package's declared dependencies and nothing else, so the newest torch."""
+    base = Environment(tmp_path_factory.mktemp("base"))
+    base.install(f"{wheels['nvcc']}[demo]")
+    base.python("-m", "pip", "uninstall", "-y", "torchragged")
+    yield base
+    shutil.rmtree(base.folder)
 
 
-@pytest.mark.parametrize(("source", "flags"), [("sdist", ["--no-build-isolation"]), ("git", [])])
-def test_from_source_without_nvcc(source, flags, sdist, clone, tmp_path):
-    python = new_environment(tmp_path, borrow=True)
-    target = sdist if source == "sdist" else f"git+{clone.as_uri()}"
-    install = "-m", "pip", "install", "-v", "--no-deps", "--no-cache-dir", "--ignore-installed"
-    log = run(python, *install, *flags, target, cwd=tmp_path, env=without_nvcc(tmp_path))
-    assert "building for the CPU only" in " ".join(log.split())
-    check_installed(python, tmp_path, cuda=False)
+@each_build
+def test_from_a_wheel(build, wheels, base, folder):
+    assert any(name.endswith("LICENSE") for name in zipfile.ZipFile(wheels[build]).namelist())
+    environment = Environment(folder, base)
+    environment.install(f"{wheels[build]}[demo]")
+    environment.check_commands(build)
 
 
-def check_ops(python, folder, *more):
-    """The tests come from the checkout, and the package from the environment."""
-    chosen = "-k", "not emulator and not cuda and not sanitize"
-    run(python, "-m", "pytest", "-q", "tests/ops", "tests/overrides", *more, *chosen, cwd=ROOT)
-    shutil.rmtree(folder / "venv")
+@each_build
+@pytest.mark.parametrize("isolation", ["isolated", "not isolated"])
+@pytest.mark.parametrize("source", ["sdist", "git"])
+def test_from_source(source, isolation, build, sources, variables, base, folder):
+    environment, options = Environment(folder, base), ["-v", "--no-cache-dir"]
+    if isolation == "not isolated":
+        environment.install(*BUILD_TOOLS)
+        options.append("--no-build-isolation")
+    target = f"torchragged[demo] @ {sources[source]}"
+    log = environment.install(*options, target, env=variables[build])
+    assert ("building for the CPU only" in " ".join(log.split())) == (build == "no nvcc")
+    environment.check_commands(build)
 
 
-@pytest.mark.parametrize(
-    ("packages", "more"),
-    [
-        (["torch==2.11.0", "torchvision"], ["tests/compile"]),
-        (
-            [os.environ.get("CPU_TORCH", "torch==2.13.0+cpu")],
-            [
-                "--deselect",
-                "tests/overrides/test_whole_batch.py::test_stochastic_depth_draws_per_image",
-            ],
-        ),
-    ],
-    ids=["oldest", "CPU only"],
-)
-def test_one_wheel_under_other_torch_versions(wheel, packages, more, tmp_path):
-    python = new_environment(tmp_path, borrow=False)
-    run(python, "-m", "pip", "install", *packages, "pytest", wheel, cwd=tmp_path)
-    check_ops(python, tmp_path, *more)
+def test_one_wheel_under_the_newest_torch(wheels, base, folder):
+    environment = Environment(folder, base)
+    environment.install("pytest", wheels["nvcc"])
+    environment.check_ops()
 
 
-def test_one_wheel_under_the_newest_torch(wheel, tmp_path):
-    python = new_environment(tmp_path, borrow=True)
-    run(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", wheel, cwd=tmp_path)
-    check_ops(python, tmp_path)
+def test_one_wheel_under_the_oldest_torch(wheels, folder):
+    environment = Environment(folder)
+    environment.install("torch==2.11.0", "torchvision", "pytest", wheels["nvcc"])
+    environment.check_ops("tests/compile")
+
+
+def test_one_wheel_under_a_cpu_only_torch(wheels, folder):
+    environment = Environment(folder)
+    environment.install(os.environ.get("CPU_TORCH", "torch==2.13.0+cpu"), "pytest", wheels["nvcc"])
+    assert "for CUDA none" in environment.python("-m", "torchragged", "info")
+    needs_torchvision = "tests/overrides/test_whole_batch.py::test_stochastic_depth_draws_per_image"
+    environment.check_ops("--deselect", needs_torchvision)
