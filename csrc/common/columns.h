@@ -25,6 +25,7 @@ struct ChannelOrder {
   TR_HD int32_t place(uint32_t channel) const {
     return half ? channel / 4 % 2 * half + channel / 8 * 4 + channel % 4 : channel;
   }
+  TR_HD int32_t shift(int32_t channel) const { return place(channel) - channel; }
   // From a thread's first four values to its other four.
   TR_HD int32_t gap() const { return half ? half : 4; }
 };

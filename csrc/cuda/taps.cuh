@@ -85,7 +85,7 @@ struct RouteTaps : SumTaps<A> {
   template <class T, int kCount>
   TR_DEVICE void take(Gathered<A> (&sums)[kCount], const Pack<T, kCount>& values,
                       const TapAt<A>& tap) const {
-    const int32_t shift = sizeof(T) == 2 ? order.place(tap.channel) - tap.channel : 0;
+    const int32_t shift = sizeof(T) == 2 ? order.shift(tap.channel) : 0;
     const auto chosen =
         load_packs<kCount>(indices + (kTransposed ? tap.input : tap.output) + shift, order.gap());
 #pragma unroll
@@ -126,7 +126,7 @@ struct MaxTaps {
                             int32_t channel) const {
     if (indices == nullptr) return;
     store_packs<kCount>(
-        indices + output + order.place(channel), [&](int index) { return best[index].row; },
+        indices + output + order.shift(channel), [&](int index) { return best[index].row; },
         order.gap());
   }
 };
@@ -148,7 +148,7 @@ struct Split {
 };
 
 template <class T, int kCount, class Op, class Map, class A = typename Op::Wide>
-__global__ void __launch_bounds__(kRowThreads, kCount == 8 ? 2 : 3)
+__global__ void __launch_bounds__(kRowThreads, sizeof(T) == 2 ? 2 : 3)
     gather_kernel(Mapping mapping, RowTiles tiles, Split<A> split, Op op, Map map) {
   constexpr int kPacks = kThreadPacks<kCount * sizeof(T)>;
   const RowThread thread(tiles);
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(kRowThreads, kCount == 8 ? 2 : 3)
     const Part y_part{(item >> split.x_bits) & (y_parts - 1), y_parts};
     const Part x_part{item & (x_parts - 1), x_parts};
     at.move(mapping, row);
-    const int64_t output = row * channels;
+    const int64_t output = row * channels + channel;
     Gathered<A> gathered[kPacks][kCount];
 #pragma unroll
     for (int index = 0; index < kPacks * kCount; ++index) {
@@ -179,14 +179,14 @@ __global__ void __launch_bounds__(kRowThreads, kCount == 8 ? 2 : 3)
           const int32_t step = channel + pack * pack_step < mapping.channels ? pack * pack_step : 0;
           op.take(gathered[pack],
                   load_pack<kCount>(static_cast<const T*>(mapping.input) + input + step),
-                  {input + step, output + channel + step, channel + step, input_row, at.row,
+                  {input + step, output + step, channel + step, input_row, at.row,
                    y_weight * x_weight});
         }
       });
     });
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
-      const int32_t own = channel + pack * pack_step;
+      const int32_t step = pack * pack_step, own = channel + step;
       if (own >= mapping.channels) break;
       if (Map::kManySources && split.parts) {
         constexpr int kStores = ceil_div(kCount, kPackSize<Gathered<A>>);
@@ -194,9 +194,9 @@ __global__ void __launch_bounds__(kRowThreads, kCount == 8 ? 2 : 3)
             split.parts + item * channels + own / kStores,
             [&](int index) { return gathered[pack][index]; }, mapping.channels / kStores);
       } else {
-        store_packs<kCount>(static_cast<T*>(mapping.output) + output + own,
+        store_packs<kCount>(static_cast<T*>(mapping.output) + output + step,
                             [&](int index) { return gathered[pack][index].value; });
-        op.store_rows(gathered[pack], output, own);
+        op.store_rows(gathered[pack], output + step, own);
       }
     }
   }
@@ -227,7 +227,7 @@ __global__ void __launch_bounds__(kRowThreads)
     merged[0] = Op::merge(merged[0], shares.load(way * kPartLanes + threadIdx.x));
   }
   store_any(mapping.output, dtype, row * channels + channel, merged[0].value);
-  op.store_rows(merged, row * channels, channel);
+  op.store_rows(merged, row * channels + channel, channel);
 }
 
 // Judges a window's size by how much the op shrinks an image.

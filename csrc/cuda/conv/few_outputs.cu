@@ -77,7 +77,8 @@ struct FewSums<TensorCores<T>> {
   }
 
   TR_DEVICE Pack<float, 2> pair(int row) const {
-    return {sums[row / 2][row % 2 * 2], sums[row / 2][row % 2 * 2 + 1]};
+    const int first = row % 2 * 2;
+    return {sums[row / 2][first], sums[row / 2][first + 1]};
   }
 };
 

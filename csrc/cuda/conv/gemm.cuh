@@ -69,7 +69,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
   }
   sync_block();
 
-  WindowLoader<Left, Copy, kThreads, kInputGrad ? 4 : 8> left(gather, taps_x, table);
+  constexpr int kMostKept = kInputGrad || Tile::kResident == 1 ? 4 : 8;  // More would spill.
+  WindowLoader<Left, Copy, kThreads, kMostKept> left(gather, taps_x, table);
   RightLoader right(gather, p.filters, taps_y, taps_x, group, column);
   Sums<Accumulator<T>, Tile> sums;
   const int steps = ceil_div(taps_y.count * taps_x.count * gather.channels.divisor, kDepth);
