@@ -19,18 +19,23 @@ find_package(pybind11 CONFIG REQUIRED)
 
 # Only this module touches torch, through its stable ABI: one binary serves 2.11 and later.
 file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
-pybind11_add_module(_C NO_EXTRAS ${op_sources} csrc/module.cpp)
+pybind11_add_module(_C NO_EXTRAS ${op_sources})
 target_include_directories(_C SYSTEM PRIVATE "${TORCH_ROOT}/include")
 target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020b000000000000)
 target_precompile_headers(_C PRIVATE
   <torch/csrc/stable/library.h> <torch/csrc/stable/ops.h> <torch/csrc/stable/tensor.h>)
-# Optimising the bindings takes seconds, and no op goes through them. They come last above, so that
-# the linker keeps the ops' copy of any inline function.
-set_source_files_properties(csrc/module.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 target_link_directories(_C PRIVATE "${TORCH_ROOT}/lib")
 target_link_libraries(_C PRIVATE torch_cpu ${CMAKE_DL_LIBS})
 # torch is always imported first, and the one that we built against may be gone by then.
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
+
+# The bindings must not see torch's headers, among which 2.11 has a pybind11 that refuses the stable
+# ABI. Optimising them takes seconds, and no op goes through them. They are linked last, so the ops
+# keep their own copy of any inline function.
+add_library(bindings OBJECT csrc/module.cpp)
+target_link_libraries(bindings PRIVATE pybind11::module)
+target_compile_options(bindings PRIVATE -O0 -fPIC)
+target_link_libraries(_C PRIVATE bindings)
 
 if(TORCHRAGGED_CUDA)
   include(CheckLanguage)

@@ -7,7 +7,6 @@
 
 #include "common/geometry.h"
 #include "ops/backends.h"
-#include "ops/table_cache.h"
 
 namespace {
 

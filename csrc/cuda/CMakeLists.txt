@@ -11,7 +11,7 @@ message(STATUS "torchragged: CUDA targets ${target_flags}")
 # For `python -m torchragged info`.
 list(TRANSFORM target_flags REPLACE ".*,code=" "" OUTPUT_VARIABLE targets)
 list(JOIN targets " " targets)
-set_property(SOURCE ../module.cpp TARGET_DIRECTORY _C APPEND PROPERTY COMPILE_DEFINITIONS
+target_compile_definitions(bindings PRIVATE
   "TR_CUDA_BUILD=\"${targets}, by nvcc ${CMAKE_CUDA_COMPILER_VERSION}\"")
 
 # nvcc spends seconds on the headers of each file and cannot precompile them, so the sources are

@@ -1,4 +1,5 @@
-// Which library serves CPU and CUDA tensors, and the options that its kernels read.
+// Which library serves CPU and CUDA tensors, and the options that its kernels read. The
+// bindings include this, so it must not include torch.
 #pragma once
 
 #include <cstdint>
@@ -13,5 +14,8 @@ void* find_kernel(bool cuda, const char* symbol);
 // Returns the value that it replaces.
 int64_t set_option(const std::string& name, int64_t value);
 int64_t get_option(const char* name);
+
+// How many tables were not in the cache of table_cache.h.
+int64_t table_uploads();
 
 }  // namespace torchragged

@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "ops/backends.h"
+
 namespace torchragged {
 namespace {
 

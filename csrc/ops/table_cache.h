@@ -12,7 +12,4 @@ namespace torchragged {
 // reuse of its memory without an event.
 Tensor table_on_device(const Tensor& like, void* stream, const void* host, int64_t bytes);
 
-// How many tables were not in the cache.
-int64_t table_uploads();
-
 }  // namespace torchragged

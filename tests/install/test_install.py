@@ -1,6 +1,6 @@
 """Installs the package as strangers would, in new environments outside the checkout.
 
-It installs the last commit. Ten builds take a while; CMAKE_CXX_COMPILER_LAUNCHER and
+It installs the last commit. Eleven builds take a while; CMAKE_CXX_COMPILER_LAUNCHER and
 CMAKE_CUDA_COMPILER_LAUNCHER can name a compiler cache.
 """
 
@@ -120,8 +120,7 @@ def test_from_source(source, isolation, build, sources, variables, base, folder)
     if isolation == "not isolated":
         environment.install(*BUILD_TOOLS)
         options.append("--no-build-isolation")
-    target = f"torchragged[demo] @ {sources[source]}"
-    log = environment.install(*options, target, env=variables[build])
+    log = environment.install(*options, sources[source], env=variables[build])
     assert ("building for the CPU only" in " ".join(log.split())) == (build == "no nvcc")
     environment.check_commands(build)
 
@@ -132,10 +131,25 @@ def test_one_wheel_under_the_newest_torch(wheels, base, folder):
     environment.check_ops()
 
 
-def test_one_wheel_under_the_oldest_torch(wheels, folder):
+def test_one_wheel_and_a_build_under_the_oldest_torch(wheels, sources, variables, folder):
     environment = Environment(folder)
     environment.install("torch==2.11.0", "torchvision", "pytest", wheels["nvcc"])
     environment.check_ops("tests/compile")
+    environment.install(*BUILD_TOOLS)
+    options = "--no-build-isolation", "--no-cache-dir", "--no-deps", "--force-reinstall"
+    environment.install(*options, sources["sdist"], env=variables["no nvcc"])
+    assert "not built" in environment.python("-m", "torchragged", "info")
+    environment.python(
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "tests/test_right_values.py",
+        "-k",
+        "not emulator",
+        cwd=ROOT,
+    )
 
 
 def test_one_wheel_under_a_cpu_only_torch(wheels, folder):
