@@ -232,6 +232,8 @@ def check_traceable() -> None:
 
 
 _SIZE_READERS = {Tensor.size, Tensor.stride, Tensor.storage_offset}
+# Through these, compiled code fetches symbolic sizes and rebuilds outputs that view an input.
+_RUNTIME_HELPERS = {"torch._dynamo.utils", "torch._functorch._aot_autograd.functional_utils"}
 
 
 def _module_of(frame: Any) -> str | None:
@@ -241,10 +243,7 @@ def _module_of(frame: Any) -> str | None:
 def compiler_is_looking(func: Callable[..., Any]) -> bool:
     """The compiler reads a graph input's metadata through the override, and needs the buffer's."""
     if _compile_context() is None:
-        # Compiled code fetches symbolic sizes and strides through helpers in this module.
-        return (
-            func in _SIZE_READERS and _module_of(sys._getframe(1).f_back) == "torch._dynamo.utils"
-        )
+        return func in _SIZE_READERS and _module_of(sys._getframe(1).f_back) in _RUNTIME_HELPERS
     _prepare_dynamo()
     return True
 
