@@ -27,7 +27,7 @@ from torchragged import RaggedBatch, _backends
 
 MOST_INSTRUCTIONS_PER_HMMA = 3.5
 LARGE_FORWARD_TILE = re.compile(r"window_gemm<forward, TensorCores<\w+16>, Tiling<(256|128, 128)")
-SIZES = (9, 10), (1, 2), (7, 6)  # An even count of pixels, so that 16-byte ones end on a sector.
+SIZES = (9, 10), (1, 1), (7, 6)
 
 
 def required_opcodes(kernel: Kernel) -> set[str]:
@@ -90,8 +90,9 @@ def run_convolutions() -> None:
     for tile in WGMMA_TILES:
         run(dense, "bfloat16", PASSES[:2], wgmma=1, cuda_tile=tile)
     run(replace(dense, groups=2), "bfloat16", PASSES)
-    for precision in "float16", "float32":
-        run(replace(dense, outputs=8), precision, ["forward"])
+    run(replace(dense, outputs=8), "float32", ["forward"])
+    # An output of 16-byte pixels ends on a sector only if their count is even.
+    run(replace(dense, outputs=8, sizes=(*SIZES, (1, 1))), "float16", ["forward"])
     for kernel, stride in (3, 1), (5, 2), (7, 1):
         layer = replace(dense, **same(kernel), stride=(stride, stride), groups=64)
         run(layer, "bfloat16", PASSES[:3])
