@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torchragged import _compat
+from torchragged import _compat, _dynamo
 from torchragged._geometry import Geometry
 from torchragged._layout import NCHW, PIXELS_FIRST, Layout
 from torchragged._ops.pack import pack_into
@@ -98,7 +98,7 @@ class RaggedBatch(Subclass):
 
     def to_padded(self, fill: float = 0) -> Tensor:
         """A plain tensor as large as the tallest and widest image, with each at its top left."""
-        _compat.break_graph("to_padded, whose shape depends on the sizes")
+        _dynamo.break_graph("to_padded, whose shape depends on the sizes")
         if self._layout.flat:
             unsupported("to_padded after flattening H and W")
         geometry = self._geometry
@@ -254,8 +254,8 @@ def _with_ragged_saved_outputs(context: type) -> type:
 
 
 def _view(values: Tensor, geometry: Geometry, layout: Layout) -> RaggedBatch:
-    _compat.check_traceable()
-    _compat.assume(values.shape[0] == geometry.pixels)
+    _dynamo.check_traceable()
+    _dynamo.assume(values.shape[0] == geometry.pixels)
     if values.shape[0] != geometry.pixels:
         raise ValueError(
             f"the image sizes add up to {geometry.pixels} pixels, but values has {values.shape[0]}"

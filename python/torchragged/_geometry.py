@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torchragged import _compat
+from torchragged import _dynamo
 from torchragged._C import MAX_IMAGES, MAX_PIXELS, MAX_SIDE
 
 _MAX_CHILDREN = 64  # A kept batch that is padded by random amounts must not grow for ever.
@@ -94,8 +94,8 @@ class Geometry:
     def check_same(self, other: Geometry, what: str) -> None:
         if self.sizes is not other.sizes:
             check_equal(self.sizes, other.sizes, what)
-            _compat.assume(self.count == other.count)
-            _compat.assume(self.pixels == other.pixels)
+            _dynamo.assume(self.count == other.count)
+            _dynamo.assume(self.pixels == other.pixels)
 
     def _child(self, op: Callable[..., Any], rule: tuple[Any, ...], what: str) -> Geometry:
         if is_dynamo_compiling():
@@ -140,12 +140,12 @@ def _checked(sizes: np.ndarray, what: str, source: Tensor | None = None) -> tupl
     with torch.inference_mode(False):
         tensors = torch.from_numpy(sizes), torch.empty(int(pixels), 0, device="cpu")
     for tensor in tensors:
-        _compat.mark_rows_dynamic(tensor)
+        _dynamo.mark_rows_dynamic(tensor)
     return tensors
 
 
 def _fake_geometry(sizes: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    extent = torch.empty(_compat.new_dynamic_size(), 0, device="cpu")
+    extent = torch.empty(_dynamo.new_dynamic_size(), 0, device="cpu")
     return sizes.new_empty(sizes.shape), extent
 
 
@@ -210,7 +210,7 @@ def check_equal(first: Tensor, second: Tensor, what: str) -> None:
     """Raises, naming the image, unless two tables with a row per image are equal."""
     passed = _equal_sizes(first, second, what)
     if is_dynamo_compiling():
-        _compat.keep_in_graph(passed)
+        _dynamo.keep_in_graph(passed)
 
 
 def upload(table: Tensor, device: torch.device) -> Tensor:

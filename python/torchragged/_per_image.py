@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchragged import _compat
+from torchragged import _dynamo
 from torchragged._batch import RaggedBatch, pack_images
 from torchragged._layout import Layout
 from torchragged._nests import map_leaves
@@ -36,9 +36,9 @@ class _PerImage(torch.nn.Module):
         return _run(self.module, self.ragged, args, kwargs)
 
 
-@_compat.never_a_frame
+@_dynamo.never_a_frame
 def _run(fn: Callable[..., Any], ragged: bool | None, args: Any, kwargs: Any) -> Any:
-    _compat.break_graph("per_image")
+    _dynamo.break_graph("per_image")
     images: dict[int, Sequence[Tensor]] = {}
 
     def unbind(value: Any) -> None:

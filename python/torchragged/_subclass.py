@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torchragged import _compat
+from torchragged import _compat, _dynamo
 
 Handler = Callable[..., Any]
 Table = dict[Callable[..., Any] | str, Handler]
@@ -55,13 +55,13 @@ def _respelled(func: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, An
 
 
 class Subclass(Tensor):
-    _plain = _compat.PlainAlias()
+    _plain = _dynamo.PlainAlias()
 
     _overrides: ClassVar[Table]
     _precedence = 1  # A call goes to the class among its arguments that has the highest.
 
     @classmethod
-    @_compat.never_a_frame
+    @_dynamo.never_a_frame
     def __torch_function__(
         cls,
         func: Callable[..., Any],
@@ -78,10 +78,10 @@ class Subclass(Tensor):
         elif "out" in kwargs or "axis" in kwargs or "keepdims" in kwargs:
             kwargs = _respelled(func, kwargs)
         if is_dynamo_compiling():
-            _compat.check_traceable()
+            _dynamo.check_traceable()
             if func in OPERATORS:
                 func, args = as_method(func, args)
-        elif _compat.compiler_is_looking(func):
+        elif _dynamo.compiler_is_looking(func):
             with _compat.as_packed():
                 return func(*args, **kwargs)
         handler = cls._overrides.get(func)
@@ -119,7 +119,7 @@ class Subclass(Tensor):
         """Called under the guard when an op or a compiled graph takes this as an input."""
 
 
-_compat.mark_rows_dynamic(Subclass)
+_dynamo.mark_rows_dynamic(Subclass)
 Derived = TypeVar("Derived", bound=Subclass)
 
 
@@ -142,7 +142,7 @@ def become(fresh: Tensor, cls: type[Derived]) -> Derived:
     return fresh  # type: ignore[return-value]
 
 
-@_compat.constant_while_tracing
+@_dynamo.constant_while_tracing
 def name_of(function: Any) -> str:
     name = getattr(function, "__name__", str(function))
     if name in ("__get__", "__set__"):
@@ -150,7 +150,7 @@ def name_of(function: Any) -> str:
     return name.removeprefix("special_")
 
 
-@_compat.constant_while_tracing
+@_dynamo.constant_while_tracing
 def _is_python_method(name: str) -> bool:
     return inspect.isfunction(getattr(Tensor, name, None))
 

@@ -16,7 +16,7 @@ from zoo import build, enliven
 
 import torchragged
 from oracle import assert_close
-from torchragged import RaggedBatch, _compat
+from torchragged import RaggedBatch, _dynamo
 
 
 @pytest.fixture(autouse=True)
@@ -255,7 +255,7 @@ def test_export(tmp_path):
 
 
 def test_compiling_names_a_private_api_that_is_gone(monkeypatch):
-    monkeypatch.setattr(_compat, "TRACING_NEEDS", [*_compat.TRACING_NEEDS, "_dynamo.gone"])
+    monkeypatch.setattr(_dynamo, "TRACING_NEEDS", [*_dynamo.TRACING_NEEDS, "_dynamo.gone"])
     assert torch.relu(batch()).min() == 0
     with pytest.raises(Exception, match=r"lacks torch\._dynamo\.gone"):
         traced(torch.nn.ReLU())(batch())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from torchragged import _compat
+from torchragged import _compat, _dynamo
 from torchragged._batch import RaggedBatch, alias, wrap, wrap_like
 from torchragged._geometry import Geometry
 from torchragged._layout import Layout
@@ -25,7 +25,7 @@ def _packed_for(value: Any, geometry: Geometry, layout: Layout, what: str) -> Te
 
 @override(*getters("grad"))
 def get_grad(func: Function, input: RaggedBatch) -> Tensor | None:
-    _compat.break_graph(".grad")
+    _dynamo.break_graph(".grad")
     grad = func(input)
     return None if grad is None else wrap_like(alias(grad), input)
 
@@ -41,7 +41,7 @@ def assign(func: Function, input: Any, *value: Any) -> None:
 
 @override(Tensor.register_hook)
 def register_hook(func: Function, input: RaggedBatch, hook: Callable[[Tensor], Any]) -> Any:
-    _compat.break_graph("a tensor hook")
+    _dynamo.break_graph("a tensor hook")
     geometry, layout = input._geometry, input._layout  # Holding the batch would be a cycle.
 
     def on_packed(grad: Tensor | None) -> Tensor | None:
@@ -85,7 +85,7 @@ def _edges(inputs: tuple[Any, ...]) -> list[Any]:
 def backward(
     func: Function, tensors: Any, grad_tensors: Any = None, inputs: Any = None, **kwargs: Any
 ) -> None:
-    _compat.break_graph("a call into autograd")
+    _dynamo.break_graph("a call into autograd")
     targets = () if inputs is None else _sequence(inputs)
     for target in targets:
         if isinstance(target, RaggedBatch):
@@ -109,7 +109,7 @@ def grad(
     materialize_grads: bool = False,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    _compat.break_graph("a call into autograd")
+    _dynamo.break_graph("a call into autograd")
     if kwargs.get("is_grads_batched"):
         unsupported("autograd.grad with is_grads_batched")
     roots, root_grads = _roots(outputs, grad_outputs)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchragged import _compat
+from torchragged import _dynamo
 from torchragged._batch import RaggedBatch, unwrap, wrap, wrap_like
 from torchragged._geometry import Geometry
 from torchragged._overrides.broadcast import align_all, matching
@@ -121,7 +121,7 @@ def split(func: Function, input: Any, *args: Any, dim: int = 0, **kwargs: Any) -
     if axis_of(dim, rank_of(batch_of(input, name_of(func)))) != 0:
         axis, packed = channel_axis(input, dim, name_of(func))
         return wrap_results(func(unwrap(input), sections, packed), input, [axis])
-    _compat.break_graph("a split over images")
+    _dynamo.break_graph("a split over images")
     parts = func(torch.arange(input._geometry.count, device="cpu"), sections, 0)
     return tuple(slice_images(input, slice(int(part[0]), int(part[-1]) + 1)) for part in parts)
 
@@ -132,7 +132,7 @@ def _join_images(batches: Sequence[RaggedBatch]) -> Tensor:
         raise RuntimeError("cat: the batches do not have H and W in the same dimensions")
     geometry = Geometry.of(torch.cat([batch._geometry.sizes for batch in batches]), "cat")
     values = torch.cat([unwrap(batch) for batch in batches])
-    _compat.assume(values.shape[0] == geometry.pixels)
+    _dynamo.assume(values.shape[0] == geometry.pixels)
     return wrap(values, geometry, layout)
 
 

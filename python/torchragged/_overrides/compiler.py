@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.checkpoint import checkpoint
 
-from torchragged import _compat
+from torchragged import _dynamo
 from torchragged._batch import RaggedBatch, alias, wrap
 from torchragged._geometry import Geometry
 from torchragged._layout import Layout
@@ -40,7 +40,7 @@ def _together(tree: Any) -> Any:
     return map_leaves(batch, tree, is_leaf=_are_parts)
 
 
-@override(_compat.TRACED_CHECKPOINT, table=UNGUARDED_OVERRIDES)
+@override(_dynamo.TRACED_CHECKPOINT, table=UNGUARDED_OVERRIDES)
 def traced_checkpoint(
     func: Function, function: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
@@ -49,7 +49,7 @@ def traced_checkpoint(
     inputs = _apart((args, keywords))
 
     def body() -> Any:
-        _compat.enter_subgraph()
+        _dynamo.enter_subgraph()
         own_args, own_keywords = _together(inputs)
         return _apart(function(*own_args, **own_keywords))
 

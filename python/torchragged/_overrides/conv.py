@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchragged import _compat
+from torchragged import _dynamo
 from torchragged._batch import RaggedBatch, cut, wrap
 from torchragged._dim import has_dim, refuse_one_number, table
 from torchragged._geometry import Geometry, check_equal
@@ -20,7 +20,7 @@ from torchragged._subclass import plain
 Axis = tuple[int, int, int, int, int]  # Kernel, stride, dilation, padding before and after.
 
 
-@_compat.constant_while_tracing
+@_dynamo.constant_while_tracing
 def _cudnn_may_use_tf32() -> bool:
     return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchragged import _compat
+from torchragged import _dynamo
 from torchragged._batch import RaggedBatch, cut, unwrap, wrap
 from torchragged._dim import Dim, table
 from torchragged._geometry import Geometry, upload
@@ -26,7 +26,7 @@ def _as_image(rows: Tensor, height: int, width: int, layout: Layout) -> Tensor:
 
 
 def unbind_images(batch: RaggedBatch) -> tuple[Tensor, ...]:
-    _compat.break_graph("unbind, whose shapes depend on the sizes")
+    _dynamo.break_graph("unbind, whose shapes depend on the sizes")
     geometry = batch._geometry
     parts = unwrap(batch).split(geometry.areas().tolist())
     sizes = geometry.sizes.tolist()
@@ -44,7 +44,7 @@ def _one_image(batch: RaggedBatch, index: int) -> Tensor:
 
 def take_images(batch: RaggedBatch, indices: Tensor) -> RaggedBatch:
     """A copy of the images that a CPU tensor of indices, or of booleans, chooses."""
-    _compat.break_graph("choosing images by index")
+    _dynamo.break_graph("choosing images by index")
     values, source = unwrap(batch), batch._geometry
     if indices.dim() != 1:
         unsupported("an index over images that is not one-dimensional")
@@ -56,7 +56,7 @@ def take_images(batch: RaggedBatch, indices: Tensor) -> RaggedBatch:
 
 
 def slice_images(batch: RaggedBatch, images: slice) -> RaggedBatch:
-    _compat.break_graph("a slice over images")
+    _dynamo.break_graph("a slice over images")
     source = batch._geometry
     start, stop, step = images.indices(source.count)
     if step != 1:
@@ -179,7 +179,7 @@ def getitem(func: Function, input: Any, index: Any) -> Tensor:
         return _masked_rows(batch, index)
     images, *items = _spelled_out(index, rank_of(batch))
     if _is_integer(images):
-        _compat.break_graph("x[i], whose shape depends on the sizes")
+        _dynamo.break_graph("x[i], whose shape depends on the sizes")
         image = _one_image(batch, int(images))
         return image if all(_is_whole(item) for item in items) else image[tuple(items)]
     if images is None:

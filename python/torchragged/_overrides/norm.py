@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchragged import _compat
+from torchragged import _dynamo
 from torchragged._batch import RaggedBatch, as_matrix, unwrap, with_channels_of, wrap_like
 from torchragged._dim import has_dim
 from torchragged._geometry import upload
@@ -60,7 +60,7 @@ def batch_norm(
         statistics = [dense(t, "batch_norm") for t in (running_mean, running_var, weight, bias)]
         return wrap_like(func(values, *statistics, False, momentum, eps), input)
     pixels = input._geometry.pixels
-    _compat.assume(pixels > 1)
+    _dynamo.assume(pixels > 1)
     if pixels == 1:
         raise ValueError("batch_norm: expected more than 1 value per channel when training")
     # torch's kernel for [P, C] loses precision on the CPU, from about a million pixels.

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchragged import _compat
+from torchragged import _compat, _dynamo
 from torchragged._batch import (
     RaggedBatch,
     as_matrix,
@@ -49,7 +49,7 @@ def _as_ragged(input: Tensor, what: str) -> RaggedBatch:
         unsupported(f"{what} of anything but [N, C, H, W] to a batch's size")
     count, channels, height, width = input.shape
     geometry = Geometry.of(table((height, width), count, what), what)
-    _compat.assume(geometry.pixels == count * height * width)
+    _dynamo.assume(geometry.pixels == count * height * width)
     return wrap(input.permute(0, 2, 3, 1).reshape(-1, channels), geometry, NCHW)
 
 

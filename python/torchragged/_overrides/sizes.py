@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchragged import _compat
+from torchragged import _compat, _dynamo
 from torchragged._dim import Dim, make_dim, refuse_one_number
 from torchragged._geometry import check_equal
 from torchragged._overrides.broadcast import dim_rows
@@ -132,7 +132,7 @@ def tolist(func: Function, input: Dim) -> list[Any]:
 
 @override(Tensor.__bool__, table=DIM_OVERRIDES)
 def agreed(func: Function, input: Dim) -> bool:
-    _compat.break_graph("a branch on sizes")
+    _dynamo.break_graph("a branch on sizes")
     truths = plain(input) != 0
     if truths.any() and not truths.all():
         raise RuntimeError(
@@ -146,7 +146,7 @@ def agreed(func: Function, input: Dim) -> bool:
 @override(_compat.traced_assert, table=DIM_OVERRIDES)
 def assertion(func: Function, condition: Dim, message: str) -> None:
     """timm asserts things like `h % 2 == 0` this way."""
-    _compat.break_graph("an assertion on sizes")
+    _dynamo.break_graph("an assertion on sizes")
     holds = plain(condition) != 0
     if not holds.all():
         raise AssertionError(f"image {int(holds.int().argmin())}: {message}")

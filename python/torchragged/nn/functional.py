@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchragged import _compat
+from torchragged import _compat, _dynamo
 from torchragged._batch import RaggedBatch
 from torchragged._ops.activation import ACTIVATIONS, activation_code
 from torchragged._ops.reduce import global_avg_pool, wide_type
@@ -38,13 +38,13 @@ def conv2d(
     return _conv2d(input, layer, residual, activation, pooled=False)
 
 
-@_compat.never_a_frame
+@_dynamo.never_a_frame
 def _conv2d(
     input: Tensor, layer: tuple[Any, ...], residual: Any, activation: str | None, pooled: bool
 ) -> Tensor:
     code = activation_code(activation)
     if isinstance(input, RaggedBatch):
-        _compat.check_traceable()
+        _dynamo.check_traceable()
         with _compat.as_packed():
             if residual is None or fits_epilogue(residual, input, layer[0]):
                 return convolve(input, *layer, residual=residual, activation=code, pooled=pooled)
@@ -53,7 +53,7 @@ def _conv2d(
     return output.mean((-2, -1)) if pooled else output
 
 
-@_compat.never_a_frame
+@_dynamo.never_a_frame
 def global_avg_pool2d(
     input: Tensor, mask: Tensor | None = None, *, keepdim: bool = False
 ) -> Tensor:
@@ -65,7 +65,7 @@ def global_avg_pool2d(
     if mask is not None and isinstance(mask, RaggedBatch) != isinstance(input, RaggedBatch):
         raise TypeError("global_avg_pool2d: input and mask must both be ragged or both be plain")
     if isinstance(input, RaggedBatch):
-        _compat.check_traceable()
+        _dynamo.check_traceable()
         with _compat.as_packed():
             means = _ragged_mean(input, mask)
     else:
@@ -93,7 +93,7 @@ def _dense_mean(input: Tensor, mask: Tensor | None) -> Tensor:
     return torch.where(total == 0, 0, means).to(input.dtype)
 
 
-@_compat.never_a_frame
+@_dynamo.never_a_frame
 def sample_norm(
     input: Tensor,
     num_groups: int,
@@ -109,7 +109,7 @@ def sample_norm(
     """
     code = activation_code(activation)
     if isinstance(input, RaggedBatch):
-        _compat.check_traceable()
+        _dynamo.check_traceable()
         with _compat.as_packed():
             return normalize_groups(input, num_groups, weight, bias, eps, code)
     return ACTIVATIONS[code].function(torch.group_norm(input, num_groups, weight, bias, eps))

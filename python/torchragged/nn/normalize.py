@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchragged import _compat
+from torchragged import _compat, _dynamo
 from torchragged._batch import RaggedBatch, wrap_like
 from torchragged._layout import NCHW
 from torchragged._ops.reduce import wide_type
@@ -74,11 +74,11 @@ def _numbers(statistic: Statistic) -> tuple[float, ...]:
     return tuple(torch.as_tensor(statistic, dtype=torch.float64, device="cpu").flatten().tolist())
 
 
-@_compat.never_a_frame
+@_dynamo.never_a_frame
 def _normalize_batch(
     batch: RaggedBatch, center: list[float], scale: list[float], dtype: torch.dtype
 ) -> RaggedBatch:
-    _compat.check_traceable()
+    _dynamo.check_traceable()
     with _compat.as_packed():
         values = nchw(batch, "Normalize")
         if values.dtype == torch.uint8 or values.is_floating_point():
