@@ -1,8 +1,9 @@
 """Builds the emulator on demand and sends CPU tensors through the CUDA kernels.
 
 Options of the emulated card, for `_backends.options`: `emulator_multiprocessors` (4),
-`emulator_shared_bytes` (227 KB), `emulator_reversed`, which runs blocks and threads backwards, and
-`emulator_last_blocks`, which runs only so many blocks at the end of each grid.
+`emulator_shared_bytes` (227 KB), `emulator_reversed`, which runs blocks and threads backwards,
+`emulator_last_blocks`, which runs only so many blocks at the end of each grid, and
+`emulator_dry_run`, which runs none and so leaves outputs unwritten.
 """
 
 import ctypes
@@ -86,11 +87,24 @@ def take_records(library):
 
 
 @contextmanager
-def recorded():
-    """Within `emulated`, gives a list that holds the block's launches once it has ended."""
+def recorded(traffic=True):
+    """Within `emulated`, gives a list that holds the block's launches once it has ended.
+
+    Counting their traffic is slow. Without it, the fields after `shared_bytes` are 0.
+    """
     launches = []
     try:
-        with _backends.options(emulator_recording=1):
+        with _backends.options(emulator_recording=traffic, emulator_listing=1):
             yield launches
     finally:
         launches += take_records(build())
+
+
+@contextmanager
+def dry_run(multiprocessors=132):
+    """As `recorded`, on a card of any size (an H100 by default), but no kernel runs."""
+    with (
+        emulated(emulator_dry_run=1, emulator_multiprocessors=multiprocessors),
+        recorded(traffic=False) as launches,
+    ):
+        yield launches

@@ -338,6 +338,20 @@ def test_tile_follows_the_layer_and_the_card(
         assert f"Tiling<{tile}," in case.kernels("forward")[0]
 
 
+def test_the_emulators_dry_run_names_the_launches_and_runs_none():
+    case = Case(replace(WIDE, sizes=((30, 30),)), "bfloat16")
+    with harness.emulated(emulator_multiprocessors=1), harness.recorded(traffic=False) as real:
+        case.run("forward")
+    with harness.dry_run(multiprocessors=1) as small:
+        case.run("forward")
+    with harness.dry_run() as large:
+        case.run("forward")
+    with harness.dry_run(), harness.recorded() as counted:
+        case.run("forward")
+    assert small == real and small[0].kernel != large[0].kernel
+    assert counted[0].global_accesses == 0 < counted[0].blocks
+
+
 @on_emulator
 def test_wgmma_runs_only_on_request(backend):
     case = Case(replace(WIDE, sizes=((2, 2),)), "bfloat16")

@@ -2,6 +2,7 @@
 #include "machine/threads.h"
 
 #include <cstring>
+#include <map>
 #include <mutex>
 
 #include "machine/fiber.h"
@@ -18,6 +19,12 @@ Card current_card(const Context& context) {
   };
   return {setting("emulator_multiprocessors", 4), setting("emulator_shared_bytes", 227 << 10),
           true};
+}
+
+// The emulated card has no streams, so it refuses none.
+TR_KERNEL(PrepareStream) {
+  static_cast<void>(context);
+  static_cast<void>(p);
 }
 
 namespace emulator {
@@ -120,11 +127,16 @@ void run_grid(const Context& context, const char* signature, const LaunchShape& 
               void (*call)(const void*), const void* body) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  const std::string name = kernel_name(signature);
+  static std::map<const char*, std::string> names;  // Or naming would be most of a dry run.
+  std::string& name = names[signature];
+  if (name.empty()) name = kernel_name(signature);
   check(shape.threads >= 1 && shape.threads <= kMaxThreads && shape.threads % kWarpSize == 0,
         name.c_str(), ": a block of ", shape.threads, " threads is not 1 to 32 whole warps");
   check(shape.shared_bytes >= 0 && shape.shared_bytes <= current_card(context).shared_bytes,
         name.c_str(), ": the card does not have ", shape.shared_bytes, " bytes of shared memory");
+  const bool counting = context.option("emulator_recording") != 0;
+  if (counting || context.option("emulator_listing")) record_launch(name, shape);
+  if (context.option("emulator_dry_run")) return;
   Launch running{call, body, shape.threads, context.option("emulator_reversed") != 0};
   launch = &running;
   const auto [x, y, z] = shape.grid;
@@ -132,7 +144,7 @@ void run_grid(const Context& context, const char* signature, const LaunchShape& 
   blockDim = {static_cast<unsigned>(shape.threads), 1, 1};
   for (int thread = 0; thread < shape.threads; ++thread) fibers[thread].restart(thread_main);
   reset_products();
-  begin_traffic(context.option("emulator_recording") != 0, name, shape);
+  count_traffic(counting);
   const int64_t last_blocks = context.option("emulator_last_blocks");
   const int64_t first = last_blocks == 0 ? 0 : std::max<int64_t>(x * y * z - last_blocks, 0);
   for (int64_t turn = first; turn < x * y * z; ++turn) {

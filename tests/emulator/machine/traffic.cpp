@@ -71,9 +71,9 @@ void count_global(const Request& request, Record& record) {
 
 }  // namespace
 
-void begin_traffic(bool recording, const std::string& kernel, const LaunchShape& shape) {
-  enabled = recording;
-  if (!enabled) return;
+void count_traffic(bool counting) { enabled = counting; }
+
+void record_launch(const std::string& kernel, const LaunchShape& shape) {
   records.push_back({kernel, shape.grid.x * shape.grid.y * shape.grid.z, shape.shared_bytes});
 }
 

@@ -11,7 +11,9 @@ namespace torchragged::emulator {
 
 enum class Space { kGlobal, kShared };
 
-void begin_traffic(bool recording, const std::string& kernel, const LaunchShape& shape);
+void record_launch(const std::string& kernel, const LaunchShape& shape);
+// Whether accesses count towards the launch that was recorded last.
+void count_traffic(bool counting);
 // An access of 0 bytes keeps a lane that skips one in step with its warp.
 void record_access(Space space, uint64_t address, int bytes, Site site);
 void count_block_traffic();
