@@ -1,6 +1,6 @@
 # The same sources, once per instruction set. Each is a library of its own, so that the linker
 # cannot pick an AVX-512 copy of an inline function for the baseline.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 
 function(add_cpu_backend name)
   add_library(torchragged_${name} MODULE ${sources})

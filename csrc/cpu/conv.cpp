@@ -1,14 +1,21 @@
 // The convolution kernels: each describes its work as a pass, and picks a path for it.
 #include <numeric>
 
-#include "cpu/conv_pass.h"
+#include "cpu/conv/pass.h"
 
 namespace torchragged {
 namespace conv {
 namespace {
 
 Axis forward_axis(const WindowAxis& axis, int64_t weight_stride) {
-  return {axis.kernel, axis.dilation, -axis.before, axis.stride, 0, 1, 0, weight_stride};
+  return {.taps = axis.kernel,
+          .dilation = axis.dilation,
+          .start = -axis.before,
+          .stride = axis.stride,
+          .origin = 0,
+          .step = 1,
+          .weight_start = 0,
+          .weight_step = weight_stride};
 }
 
 // Input i receives tap t when i + before - t * dilation is a multiple of the stride. Taps `period`
@@ -20,8 +27,14 @@ std::vector<Axis> backward_axes(const WindowAxis& axis, int64_t weight_stride) {
   for (int64_t last = axis.kernel - 1; last >= 0 && last >= axis.kernel - period; --last) {
     const int64_t reach = last * axis.dilation - axis.before;
     const int64_t origin = (reach % stride + stride) % stride;
-    axes.push_back({last / period + 1, axis.dilation / common, (origin - reach) / stride, 1, origin,
-                    stride, last * weight_stride, -period * weight_stride});
+    axes.push_back({.taps = last / period + 1,
+                    .dilation = axis.dilation / common,
+                    .start = (origin - reach) / stride,
+                    .stride = 1,
+                    .origin = origin,
+                    .step = stride,
+                    .weight_start = last * weight_stride,
+                    .weight_step = -period * weight_stride});
   }
   return axes;
 }
@@ -92,7 +105,9 @@ TR_KERNEL(ConvAveragePool) { conv::convolve(context, conv::forward_pass(p.forwar
 TR_KERNEL(ConvInputGrad) { conv::convolve(context, conv::backward_pass(p)); }
 
 TR_KERNEL(ConvWeightGrad) {
-  conv::weight_grad(context, {conv::forward_pass(p.layer, p.input), p.output_grad, p.weight_grad});
+  conv::weight_grad(context, {.pass = conv::forward_pass(p.layer, p.input),
+                              .output_grad = p.output_grad,
+                              .weight_grad = p.weight_grad});
 }
 
 }  // namespace torchragged

@@ -1,8 +1,8 @@
 // Max pooling and its gradient: a few vectors of channels visit all the taps of one pixel.
 #include <cmath>
 
-#include "cpu/lanes.h"
 #include "cpu/strips.h"
+#include "cpu/widening_loads.h"
 
 namespace torchragged {
 namespace {

@@ -3,12 +3,12 @@
 // Transformed weights are four times the size of the weights. With many tiles and few channels,
 // all threads share one copy of them and take a few tiles at a time. Otherwise a thread takes many
 // tiles, and transforms each panel of weights just before it uses it.
-#include "cpu/conv_winograd.h"
+#include "cpu/conv/winograd.h"
 
 #include <memory>
 
-#include "cpu/conv_output.h"
-#include "cpu/conv_weights.h"
+#include "cpu/conv/output.h"
+#include "cpu/conv/weights.h"
 
 namespace torchragged::conv {
 namespace winograd {

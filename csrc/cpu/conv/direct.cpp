@@ -2,10 +2,10 @@
 //
 // A job is a block of output channels over a part of the pixels. A thread packs the block's
 // weights, which then stay in its cache, and walks the part in chunks.
-#include "cpu/conv_depthwise.h"
-#include "cpu/conv_gather.h"
-#include "cpu/conv_output.h"
-#include "cpu/conv_weights.h"
+#include "cpu/conv/depthwise.h"
+#include "cpu/conv/gather.h"
+#include "cpu/conv/output.h"
+#include "cpu/conv/weights.h"
 
 namespace torchragged::conv {
 namespace {
@@ -128,9 +128,16 @@ class Worker {
   // Returns the weights of the next phase.
   const A* multiply_phase(const Block& block, const Phase& phase, int64_t count, const A* weights) {
     if (plan_.depthwise) {
-      multiply(DepthwiseProduct<A>{gather_.table(), count, phase.taps(), gather_.pitch(),
-                                   block.groups * block.outputs, pass_.inputs, weights, bias_,
-                                   plan_.pitch, targets_});
+      multiply(DepthwiseProduct<A>{.rows = gather_.table(),
+                                   .count = count,
+                                   .taps = phase.taps(),
+                                   .pitch = gather_.pitch(),
+                                   .channels = block.groups * block.outputs,
+                                   .group_size = pass_.inputs,
+                                   .weights = weights,
+                                   .bias = bias_,
+                                   .weight_pitch = plan_.pitch,
+                                   .outputs = targets_});
       return weights + phase.taps() * pass_.inputs * plan_.pitch;
     }
     RowProduct<A> product{};

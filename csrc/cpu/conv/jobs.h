@@ -4,7 +4,7 @@
 #include <atomic>
 #include <numeric>
 
-#include "cpu/conv_pass.h"
+#include "cpu/conv/pass.h"
 
 namespace torchragged::conv {
 

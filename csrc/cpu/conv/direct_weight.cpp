@@ -1,7 +1,7 @@
 // The weight gradient as a matrix product that sums over output pixels.
-#include "cpu/conv_depthwise.h"
-#include "cpu/conv_gather.h"
-#include "cpu/conv_weights.h"
+#include "cpu/conv/depthwise.h"
+#include "cpu/conv/gather.h"
+#include "cpu/conv/weights.h"
 
 namespace torchragged::conv {
 namespace {
@@ -82,16 +82,16 @@ class Worker {
 
  private:
   void add_depthwise(const Block& block, int64_t offset, int64_t count, A* sums) {
-    DepthwiseGradProduct<A> product{gather_.table(),
-                                    count,
-                                    pass_.taps(),
-                                    gather_.pitch(),
-                                    block.groups * block.outputs,
-                                    pass_.inputs,
-                                    panels_,
-                                    pitch_,
-                                    sums,
-                                    pitch_};
+    DepthwiseGradProduct<A> product{.rows = gather_.table(),
+                                    .count = count,
+                                    .taps = pass_.taps(),
+                                    .pitch = gather_.pitch(),
+                                    .channels = block.groups * block.outputs,
+                                    .group_size = pass_.inputs,
+                                    .grads = panels_,
+                                    .grad_pitch = pitch_,
+                                    .output = sums,
+                                    .output_pitch = pitch_};
     if (is_narrow(pass_.dtype)) {
       for (int64_t row = 0; row < count; ++row) {
         read_elements(pass_.dtype, plan_.p.output_grad, offset + row * pass_.out_channels(),

@@ -1,7 +1,7 @@
 // Moves weights between the caller's strides and the rows that the products use.
 #pragma once
 
-#include "cpu/conv_jobs.h"
+#include "cpu/conv/jobs.h"
 
 namespace torchragged::conv {
 

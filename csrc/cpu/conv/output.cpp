@@ -1,4 +1,4 @@
-#include "cpu/conv_output.h"
+#include "cpu/conv/output.h"
 
 #include <array>
 

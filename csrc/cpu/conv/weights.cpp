@@ -1,4 +1,4 @@
-#include "cpu/conv_weights.h"
+#include "cpu/conv/weights.h"
 
 namespace torchragged::conv {
 namespace {

@@ -1,8 +1,8 @@
 // Turns a run of output pixels into the table of input pointers that the matrix products read.
 #pragma once
 
-#include "cpu/conv_gemm.h"
-#include "cpu/conv_jobs.h"
+#include "cpu/conv/gemm.h"
+#include "cpu/conv/jobs.h"
 
 namespace torchragged::conv {
 

@@ -2,7 +2,7 @@
 // convolution, and four channels a group as in ResNeXt.
 #pragma once
 
-#include "cpu/conv_gemm.h"
+#include "cpu/conv/gemm.h"
 
 namespace torchragged::conv {
 

@@ -1,7 +1,7 @@
 // What happens to a finished sum: residual, activation, then rounding and storing, or pooling.
 #pragma once
 
-#include "cpu/conv_jobs.h"
+#include "cpu/conv/jobs.h"
 
 namespace torchragged::conv {
 

@@ -1,4 +1,4 @@
-#include "cpu/conv_gemm.h"
+#include "cpu/conv/gemm.h"
 
 #include <array>
 

@@ -6,8 +6,8 @@
 
 #include <array>
 
-#include "cpu/conv_gemm.h"
-#include "cpu/conv_jobs.h"
+#include "cpu/conv/gemm.h"
+#include "cpu/conv/jobs.h"
 
 namespace torchragged::conv::winograd {
 

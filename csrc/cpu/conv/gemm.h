@@ -2,7 +2,7 @@
 // a table of pointers, so they know nothing of images, borders or strides.
 #pragma once
 
-#include "cpu/conv_pass.h"
+#include "cpu/conv/pass.h"
 
 namespace torchragged::conv {
 

@@ -1,4 +1,4 @@
-#include "cpu/conv_winograd.h"
+#include "cpu/conv/winograd.h"
 
 namespace torchragged::conv::winograd {
 namespace {

@@ -1,6 +1,6 @@
 // The weight gradient by Winograd's method: G'[the sum over tiles of (B' x B) * (A dy A')]G.
-#include "cpu/conv_weights.h"
-#include "cpu/conv_winograd.h"
+#include "cpu/conv/weights.h"
+#include "cpu/conv/winograd.h"
 
 namespace torchragged::conv {
 namespace winograd {

@@ -1,4 +1,4 @@
-#include "cpu/conv_depthwise.h"
+#include "cpu/conv/depthwise.h"
 
 namespace torchragged::conv {
 namespace {
