@@ -20,12 +20,17 @@ void run(Context& context, const Pass& pass) {
 
 void run_forward(Context& context, const ConvForward& p, bool pooled) {
   const int channels = p.layer.out_channels;
-  run(context,
-      {p.layer,
-       false,
-       p.input,
-       p.weight,
-       {p.bias, p.residual, p.output, p.activation, channels, channels / p.layer.groups, pooled}});
+  run(context, {.layer = p.layer,
+                .input_grad = false,
+                .source = p.input,
+                .weight = p.weight,
+                .output = {.bias = p.bias,
+                           .residual = p.residual,
+                           .data = p.output,
+                           .activation = p.activation,
+                           .channels = channels,
+                           .group_channels = channels / p.layer.groups,
+                           .pooled = pooled}});
 }
 
 }  // namespace
@@ -37,12 +42,17 @@ TR_KERNEL(ConvAveragePool) { conv::run_forward(context, p.forward, true); }
 
 TR_KERNEL(ConvInputGrad) {
   const int channels = p.layer.in_channels;
-  conv::run(context, {p.layer,
-                      true,
-                      p.output_grad,
-                      p.weight,
-                      {p.bias, nullptr, p.input_grad, Activation::kNone, channels,
-                       channels / p.layer.groups, false}});
+  conv::run(context, {.layer = p.layer,
+                      .input_grad = true,
+                      .source = p.output_grad,
+                      .weight = p.weight,
+                      .output = {.bias = p.bias,
+                                 .residual = nullptr,
+                                 .data = p.input_grad,
+                                 .activation = Activation::kNone,
+                                 .channels = channels,
+                                 .group_channels = channels / p.layer.groups,
+                                 .pooled = false}});
 }
 
 TR_KERNEL(ConvWeightGrad) {

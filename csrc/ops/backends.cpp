@@ -3,10 +3,10 @@
 #include <dlfcn.h>
 
 #include <map>
-#include <mutex>
 #include <utility>
 
 #include "common/kernel.h"
+#include "ops/process_lock.h"
 
 namespace torchragged {
 namespace {
@@ -16,19 +16,18 @@ struct Backend {
   void* library = nullptr;
 };
 
-std::mutex mutex;
 Backend cpu_backend, cuda_backend;
 std::map<std::string, int64_t, std::less<>> options;
 
 }  // namespace
 
 void set_backend(bool cuda, const std::string& path) {
-  const std::lock_guard lock(mutex);
+  const auto lock = lock_process_state();
   (cuda ? cuda_backend : cpu_backend) = {path, nullptr};
 }
 
 void* find_kernel(bool cuda, const char* symbol) {
-  const std::lock_guard lock(mutex);
+  const auto lock = lock_process_state();
   Backend& backend = cuda ? cuda_backend : cpu_backend;
   if (backend.library == nullptr) {
     check(!backend.path.empty(),
@@ -44,12 +43,12 @@ void* find_kernel(bool cuda, const char* symbol) {
 }
 
 int64_t set_option(const std::string& name, int64_t value) {
-  const std::lock_guard lock(mutex);
+  const auto lock = lock_process_state();
   return std::exchange(options[name], value);
 }
 
 int64_t get_option(const char* name) {
-  const std::lock_guard lock(mutex);
+  const auto lock = lock_process_state();
   const auto found = options.find(name);
   return found == options.end() ? 0 : found->second;
 }

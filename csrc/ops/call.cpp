@@ -8,6 +8,7 @@
 #include <cstring>
 #include <memory>
 
+#include "ops/process_lock.h"
 #include "ops/table_cache.h"
 
 namespace torchragged {
@@ -15,17 +16,23 @@ namespace {
 
 constexpr int64_t kMaxChannels = 1 << 24;
 
+using StreamGetter = int32_t (*)(int32_t, void**);
+
 // Looked up at run time, since linking libtorch_cuda would break the import under CPU-only torch.
-void* current_cuda_stream(int device) {
-  using Getter = int32_t (*)(int32_t, void**);
-  static const auto getter = [] {
+StreamGetter stream_getter() {
+  static constinit void* symbol = nullptr;
+  const auto lock = lock_process_state();
+  if (symbol == nullptr) {
     void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
-    void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
     check(symbol != nullptr, "torchragged needs a CUDA build of torch for CUDA tensors");
-    return reinterpret_cast<Getter>(symbol);
-  }();
+  }
+  return reinterpret_cast<StreamGetter>(symbol);
+}
+
+void* current_cuda_stream(int device) {
   void* stream = nullptr;
-  check(getter(device, &stream) == 0, "torch gave no current CUDA stream");
+  check(stream_getter()(device, &stream) == 0, "torch gave no current CUDA stream");
   return stream;
 }
 
@@ -54,12 +61,13 @@ void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #endif
 }
 
-Call::Call(const char* op, const Tensor& lead) : op_(op), lead_(lead) {
-  check(lead.defined() && lead.dim() == 2, "expected packed values of shape [pixels, channels]");
-  check(lead.size(1) >= 1 && lead.size(1) <= kMaxChannels, "expected 1 to ", kMaxChannels,
-        " channels, got ", lead.size(1));
-  if (lead.is_cuda()) {
-    device = lead.get_device_index();
+Call::Call(const char* op, const Tensor& main_operand) : op_(op), main_operand_(main_operand) {
+  check(main_operand.defined() && main_operand.dim() == 2,
+        "expected packed values of shape [pixels, channels]");
+  check(main_operand.size(1) >= 1 && main_operand.size(1) <= kMaxChannels, "expected 1 to ",
+        kMaxChannels, " channels, got ", main_operand.size(1));
+  if (main_operand.is_cuda()) {
+    device = main_operand.get_device_index();
     guard_.emplace(device);
     stream = current_cuda_stream(device);
     run(PrepareStream{});
@@ -67,7 +75,7 @@ Call::Call(const char* op, const Tensor& lead) : op_(op), lead_(lead) {
 }
 
 Dtype Call::dtype(std::optional<ScalarType> type) const {
-  const ScalarType given = type.value_or(lead_.scalar_type());
+  const ScalarType given = type.value_or(main_operand_.scalar_type());
   switch (given) {
     case ScalarType::Float:
       return Dtype::kFloat32;
@@ -99,7 +107,8 @@ Window Call::window(const Ints& fields) const {
           "kernel size, stride and dilation must be positive");
     check((field[0] - 1) * field[2] < kMaxSide, "the dilated kernel is wider than ", kMaxSide);
     const auto at = [&](int index) { return static_cast<int32_t>(field[index]); };
-    return WindowAxis{at(0), at(1), at(2), at(3), at(4)};
+    return WindowAxis{
+        .kernel = at(0), .stride = at(1), .dilation = at(2), .before = at(3), .after = at(4)};
   };
   return {axis(fields.data()), axis(fields.data() + 5)};
 }
@@ -118,26 +127,30 @@ Geometry Call::geometry(const Tensor& sizes, int64_t pixels) {
     check(height >= 1 && width >= 1 && height <= kMaxSide && width <= kMaxSide, "image ", index,
           " is ", height, "x", width, "; a side must be 1 to ", kMaxSide);
     check(offset + height * width <= kMaxPixels, "a batch holds at most ", kMaxPixels, " pixels");
-    table[index] = {static_cast<int32_t>(height), static_cast<int32_t>(width),
-                    static_cast<int32_t>(offset), static_cast<int32_t>(height * width)};
+    table[index] = {.height = static_cast<int32_t>(height),
+                    .width = static_cast<int32_t>(width),
+                    .offset = static_cast<int32_t>(offset),
+                    .pixels = static_cast<int32_t>(height * width)};
     offset += height * width;
   }
   check(offset == pixels, "the image sizes add up to ", offset, " pixels, not ", pixels);
-  table[count] = {0, 0, static_cast<int32_t>(offset), 0};
-  const bool on_host = !lead_.is_cuda() && !option("emulated");
-  return {on_host ? table.data() : upload(table.data(), count + 1), table.data(),
-          static_cast<int32_t>(count), static_cast<int32_t>(offset)};
+  table[count] = {.height = 0, .width = 0, .offset = static_cast<int32_t>(offset), .pixels = 0};
+  const bool on_host = !main_operand_.is_cuda() && !option("emulated");
+  return {.images = on_host ? table.data() : upload(table.data(), count + 1),
+          .host = table.data(),
+          .count = static_cast<int32_t>(count),
+          .pixels = static_cast<int32_t>(offset)};
 }
 
 void Call::expect(const char* name, const Tensor& tensor, const Ints& shape,
                   std::optional<ScalarType> type) const {
   check(tensor.defined(), name, " is missing");
-  if (tensor.is_cpu() != lead_.is_cpu() ||
-      (!tensor.is_cpu() && tensor.get_device_index() != lead_.get_device_index())) {
+  if (tensor.is_cpu() != main_operand_.is_cpu() ||
+      (!tensor.is_cpu() && tensor.get_device_index() != main_operand_.get_device_index())) {
     fail(op_, ": ", name, " is on device ", describe_device(tensor), " but the batch is on ",
-         describe_device(lead_));
+         describe_device(main_operand_));
   }
-  const ScalarType expected = type.value_or(lead_.scalar_type());
+  const ScalarType expected = type.value_or(main_operand_.scalar_type());
   if (tensor.scalar_type() != expected) {
     fail(op_, ": ", name, " has dtype ", toString(tensor.scalar_type()), " where ",
          toString(expected), " is needed");
@@ -155,25 +168,26 @@ const void* Call::read(const char* name, const OptionalTensor& tensor, const Int
   return contiguous(*tensor);
 }
 
-const void* Call::read_lead() { return contiguous(lead_); }
+const void* Call::read_main_operand() { return contiguous(main_operand_); }
 
 Tensor Call::allocate(const Ints& shape, std::optional<ScalarType> type) const {
   Ints strides(shape.size(), 1);
   for (size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * shape[axis];
-  return allocate_strided(shape, strides, type.value_or(lead_.scalar_type()));
+  return allocate_strided(shape, strides, type.value_or(main_operand_.scalar_type()));
 }
 
 Tensor Call::allocate_strided(const Ints& shape, const Ints& strides, ScalarType type) const {
   using torch::stable::detail::from;
   using torch::stable::detail::to;
   AtenTensorHandle handle = nullptr;
-  const bool cuda = lead_.is_cuda();
+  const bool cuda = main_operand_.is_cuda();
   const auto status = aoti_torch_empty_strided(
       static_cast<int64_t>(shape.size()), shape.data(), strides.data(), to<int32_t>(from(type)),
       cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), cuda ? device : -1,
       &handle);
   if (status != AOTI_TORCH_SUCCESS) {
-    fail(op_, ": out of memory on ", describe_device(lead_), " for a tensor of ", describe(shape));
+    fail(op_, ": out of memory on ", describe_device(main_operand_), " for a tensor of ",
+         describe(shape));
   }
   Tensor tensor(handle);
   if (!cuda) prefer_huge_pages(tensor);
@@ -185,8 +199,8 @@ void* Call::scratch_bytes(int64_t bytes) {
 }
 
 const void* Call::upload_bytes(const void* host, int64_t bytes) {
-  if (lead_.is_cuda() || option("emulated"))
-    return keep(table_on_device(lead_, stream, host, bytes));
+  if (main_operand_.is_cuda() || option("emulated"))
+    return keep(table_on_device(main_operand_, stream, host, bytes));
   return std::memcpy(scratch_bytes(bytes), host, bytes);
 }
 

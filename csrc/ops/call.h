@@ -17,39 +17,39 @@ void prefer_huge_pages(const Tensor& tensor);
 
 class Call final : public Context {
  public:
-  // `lead` is the op's main [pixels, channels] operand. It sets the device and the element type.
-  Call(const char* op, const Tensor& lead);
+  // The main operand is [pixels, channels]. It sets the device and the element type.
+  Call(const char* op, const Tensor& main_operand);
 
   template <class... Parts>
   void check(bool condition, const Parts&... parts) const {
     torchragged::check(condition, op_, ": ", parts...);
   }
 
-  // An element type, by default the lead's, which must be a floating-point one.
+  // An element type, by default the main operand's, which must be a floating-point one.
   Dtype dtype(std::optional<ScalarType> type = std::nullopt) const;
-  int32_t channels() const { return static_cast<int32_t>(lead_.size(1)); }
+  int32_t channels() const { return static_cast<int32_t>(main_operand_.size(1)); }
   Activation activation(int64_t code) const;
   // From kernel, stride, dilation, padding before and padding after, for y and then for x.
   Window window(const Ints& fields) const;
   // From an int64 CPU [images, 2] tensor of heights and widths that add up to `pixels`.
   Geometry geometry(const Tensor& sizes, int64_t pixels);
 
-  // Checks an operand's device, shape and type, which by default is the lead's.
+  // Checks an operand's device, shape and type, which by default is the main operand's.
   void expect(const char* name, const Tensor& tensor, const Ints& shape,
               std::optional<ScalarType> type = std::nullopt) const;
   // The same, then its contiguous elements. Null for an absent operand.
   const void* read(const char* name, const OptionalTensor& tensor, const Ints& shape,
                    std::optional<ScalarType> type = std::nullopt);
-  const void* read_lead();
+  const void* read_main_operand();
 
-  // Uninitialised and contiguous, by default of the lead's type.
+  // Uninitialised and contiguous, by default of the main operand's type.
   Tensor allocate(const Ints& shape, std::optional<ScalarType> type = std::nullopt) const;
   Tensor allocate_strided(const Ints& shape, const Ints& strides, ScalarType type) const;
 
   template <class Params>
   void run(const Params& params) {
     using Kernel = void (*)(Context&, const Params&);
-    reinterpret_cast<Kernel>(find_kernel(lead_.is_cuda(), Params::kSymbol))(*this, params);
+    reinterpret_cast<Kernel>(find_kernel(main_operand_.is_cuda(), Params::kSymbol))(*this, params);
   }
 
   void* scratch_bytes(int64_t bytes) override;
@@ -63,7 +63,7 @@ class Call final : public Context {
   const void* contiguous(const Tensor& tensor);
 
   const char* op_;
-  Tensor lead_;
+  Tensor main_operand_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   std::vector<Tensor> kept_;
   std::vector<std::vector<Image>> tables_;

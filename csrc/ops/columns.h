@@ -11,7 +11,7 @@ inline Columns read_columns(Call& call, const Geometry& geometry) {
   columns.geometry = geometry;
   columns.channels = call.channels();
   columns.dtype = call.dtype();
-  columns.x = call.read_lead();
+  columns.x = call.read_main_operand();
   return columns;
 }
 

@@ -1,16 +1,12 @@
 #include "common/conv.h"
 
 #include "ops/call.h"
+#include "ops/window.h"
 
 namespace torchragged {
 namespace {
 
 constexpr int64_t kMaxFilterElements = 1 << 30;  // Kernels count taps * channels in 32 bits.
-
-int64_t slide(int32_t size, const WindowAxis& axis) {
-  const int64_t room = int64_t{size} + axis.before + axis.after - axis.span();
-  return room < 0 ? 0 : room / axis.stride + 1;
-}
 
 // Everything but the weight's strides.
 ConvLayer make_layer(const Call& call, const Geometry& source, const Geometry& target,
@@ -28,7 +24,8 @@ ConvLayer make_layer(const Call& call, const Geometry& source, const Geometry& t
              target.count, " output sizes");
   for (int32_t index = 0; index < source.count; ++index) {
     const Image &in = source.host[index], &out = target.host[index];
-    call.check(slide(in.height, window.y) == out.height && slide(in.width, window.x) == out.width,
+    call.check(output_size(window.y, in.height) == out.height &&
+                   output_size(window.x, in.width) == out.width,
                "this window does not turn image ", index, " of ", in.height, "x", in.width,
                " into ", out.height, "x", out.width);
   }
@@ -77,7 +74,7 @@ Tensor convolve(const Tensor& input, const Tensor& weight, const OptionalTensor&
              " channels");
   attach_weight(call, p.layer, weight);
   const int64_t channels = p.layer.out_channels;
-  p.input = call.read_lead();
+  p.input = call.read_main_operand();
   p.weight = weight.const_data_ptr();
   p.bias = call.read("bias", bias, {channels});
   p.residual = call.read("residual", residual, {out_pixels, channels});
@@ -85,7 +82,7 @@ Tensor convolve(const Tensor& input, const Tensor& weight, const OptionalTensor&
   Tensor output = call.allocate({kPooled ? p.layer.target.count : out_pixels, channels});
   p.output = output.data_ptr();
   if constexpr (kPooled) {
-    call.run(ConvAveragePool{p});
+    call.run(ConvAveragePool{.forward = p});
   } else {
     call.run(p);
   }
@@ -108,7 +105,7 @@ Tensor conv2d_input_grad(const Tensor& output_grad, const Tensor& weight,
       make_layer(call, call.geometry(sizes, pixels), call.geometry(out_sizes, output_grad.size(0)),
                  window, weight.size(1) * groups, call.channels(), groups, allow_tf32);
   attach_weight(call, p.layer, weight);
-  p.output_grad = call.read_lead();
+  p.output_grad = call.read_main_operand();
   p.weight = weight.const_data_ptr();
   p.bias = call.read("bias", bias, {p.layer.in_channels});
   Tensor input_grad = call.allocate({pixels, p.layer.in_channels});
@@ -126,7 +123,7 @@ Tensor conv2d_weight_grad(const Tensor& input, const Tensor& output_grad, const 
   p.layer = make_layer(call, call.geometry(sizes, input.size(0)),
                        call.geometry(out_sizes, output_grad.size(0)), window, call.channels(),
                        output_grad.size(1), groups, allow_tf32);
-  p.input = call.read_lead();
+  p.input = call.read_main_operand();
   p.output_grad =
       call.read("output_grad", output_grad, {p.layer.target.pixels, p.layer.out_channels});
   const Ints shape = weight_shape(p.layer);

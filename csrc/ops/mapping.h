@@ -15,8 +15,11 @@ struct MappingCall {
   MappingCall(const char* op, const Tensor& x, const Tensor& sizes, const Tensor& out_sizes,
               int64_t out_pixels, bool transposed)
       : call(op, x),
-        mapping{call.geometry(sizes, x.size(0)), call.geometry(out_sizes, out_pixels),
-                call.channels(), call.read_lead(), nullptr},
+        mapping{.source = call.geometry(sizes, x.size(0)),
+                .target = call.geometry(out_sizes, out_pixels),
+                .channels = call.channels(),
+                .input = call.read_main_operand(),
+                .output = nullptr},
         original_input(transposed ? mapping.target : mapping.source),
         original_output(transposed ? mapping.source : mapping.target) {
     call.check(mapping.source.count == mapping.target.count, "there are ", mapping.source.count,

@@ -37,8 +37,12 @@ class NormCall {
     call.check(rows >= 1 && rows <= kMaxPixels, "expected 1 to ", kMaxPixels, " pixels, got ",
                rows);
     const auto pixels = static_cast<int32_t>(rows);
-    table_ = {Image{1, pixels, 0, pixels}, Image{0, 0, pixels, 0}};
-    return {call.upload(table_.data(), 2), table_.data(), 1, pixels};
+    table_ = {Image{.height = 1, .width = pixels, .offset = 0, .pixels = pixels},
+              Image{.height = 0, .width = 0, .offset = pixels, .pixels = 0}};
+    return {.images = call.upload(table_.data(), 2),
+            .host = table_.data(),
+            .count = 1,
+            .pixels = pixels};
   }
 
   std::array<Image, 2> table_{};
@@ -55,8 +59,10 @@ ThreeTensors normalize(const Tensor& x, const OptionalTensor& weight, const Opti
   Tensor output = norm.call.allocate(per_pixel(norm.layer.columns));
   Tensor mean = norm.call.allocate(norm.per_group(), ScalarType::Double);
   Tensor variance = norm.call.allocate(norm.per_group(), ScalarType::Double);
-  norm.call.run(NormForward{norm.layer, output.data_ptr(), static_cast<double*>(mean.data_ptr()),
-                            static_cast<double*>(variance.data_ptr())});
+  norm.call.run(NormForward{.layer = norm.layer,
+                            .output = output.data_ptr(),
+                            .mean = static_cast<double*>(mean.data_ptr()),
+                            .variance = static_cast<double*>(variance.data_ptr())});
   return {output, mean, variance};
 }
 
@@ -72,10 +78,12 @@ ThreeTensors normalize_backward(const Tensor& grad, const Tensor& mean, const Te
   Tensor input_grad = call.allocate({needs_input_grad ? x.size(0) : 0, columns.channels});
   Tensor weight_grad = call.allocate(per_image(columns), wide_type(columns));
   Tensor bias_grad = call.allocate(per_image(columns), wide_type(columns));
-  call.run(NormBackward{norm.layer, read_doubles(call, "mean", mean, norm.per_group()),
-                        read_doubles(call, "variance", variance, norm.per_group()),
-                        needs_input_grad ? input_grad.data_ptr() : nullptr, weight_grad.data_ptr(),
-                        bias_grad.data_ptr()});
+  call.run(NormBackward{.layer = norm.layer,
+                        .mean = read_doubles(call, "mean", mean, norm.per_group()),
+                        .variance = read_doubles(call, "variance", variance, norm.per_group()),
+                        .input_grad = needs_input_grad ? input_grad.data_ptr() : nullptr,
+                        .weight_grad = weight_grad.data_ptr(),
+                        .bias_grad = bias_grad.data_ptr()});
   return {input_grad, weight_grad, bias_grad};
 }
 
@@ -87,11 +95,17 @@ void update_running_stats(const Tensor& running_mean, const Tensor& running_var,
   const int32_t channels = call.channels();
   call.expect("running_var", running_var, {channels});
   call.check(pixels > 1, "an unbiased variance needs more than 1 value per channel, got ", pixels);
-  call.run(RunningStats{running_mean.data_ptr(), running_var.data_ptr(), running_mean.stride(0),
-                        running_var.stride(0), call.dtype(),
-                        read_doubles(call, "mean", mean, {1, channels}),
-                        read_doubles(call, "var", var, {1, channels}), channels, momentum,
-                        static_cast<double>(pixels) / static_cast<double>(pixels - 1)});
+  call.run(
+      RunningStats{.running_mean = running_mean.data_ptr(),
+                   .running_variance = running_var.data_ptr(),
+                   .mean_stride = running_mean.stride(0),
+                   .variance_stride = running_var.stride(0),
+                   .dtype = call.dtype(),
+                   .mean = read_doubles(call, "mean", mean, {1, channels}),
+                   .variance = read_doubles(call, "var", var, {1, channels}),
+                   .channels = channels,
+                   .momentum = momentum,
+                   .unbiasing = static_cast<double>(pixels) / static_cast<double>(pixels - 1)});
 }
 
 }  // namespace

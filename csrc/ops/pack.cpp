@@ -31,12 +31,17 @@ void pack_into(const Tensor& packed, const std::vector<Tensor>& images, const Te
                    shape[y] == place.height && shape[y + 1] == place.width,
                "image ", index, " is not ", place.height, "x", place.width, " with ", channels,
                " channels");
-    loose.push_back(
-        {image.const_data_ptr(), channels > 1 ? strides[c] : 1, strides[y], strides[y + 1]});
+    loose.push_back({.data = image.const_data_ptr(),
+                     .channel_stride = channels > 1 ? strides[c] : 1,
+                     .row_stride = strides[y],
+                     .column_stride = strides[y + 1]});
   }
   prefer_huge_pages(packed);
-  call.run(PackImages{geometry, channels, static_cast<int32_t>(packed.element_size()), loose.data(),
-                      packed.mutable_data_ptr()});
+  call.run(PackImages{.geometry = geometry,
+                      .channels = channels,
+                      .element_bytes = static_cast<int32_t>(packed.element_size()),
+                      .images = loose.data(),
+                      .packed = packed.mutable_data_ptr()});
 }
 
 }  // namespace

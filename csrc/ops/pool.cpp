@@ -1,30 +1,26 @@
 #include "common/pool.h"
 
 #include "ops/mapping.h"
+#include "ops/window.h"
 
 namespace torchragged {
 namespace {
 
-// Whether the window gives `out` outputs, with or without ceil_mode.
-bool gives(const WindowAxis& axis, int32_t in, int32_t out) {
-  const int64_t room = int64_t{in} + axis.before + axis.after - axis.span();
-  const int64_t last = int64_t{out - 1} * axis.stride;
-  if (last <= room) return room - last < axis.stride;
-  return last - room < axis.stride && last < in + axis.before;
-}
-
-// ceil_mode drops a last window that would start in the padding, even if it fits.
+// The op is not told whether ceil_mode was set.
 bool fits(const WindowAxis& axis, int32_t in, int32_t out) {
-  return gives(axis, in, out) ||
-         (gives(axis, in, out + 1) && int64_t{out} * axis.stride >= in + axis.before);
+  return out == output_size(axis, in) || out == output_size(axis, in, /*ceil_mode=*/true);
 }
 
 // Pooling is adaptive if there is neither one window for all images nor one for each.
 Pooling read_pooling(MappingCall& pool, const Ints& window, const OptionalTensor& windows,
                      bool may_dilate) {
   Call& call = pool.call;
-  constexpr WindowAxis kPlain{1, 1, 1, 0, 0};
-  Pooling pooling{window.empty() && !windows, {kPlain, kPlain}, nullptr, false, 0};
+  constexpr WindowAxis kPlain{.kernel = 1, .stride = 1, .dilation = 1, .before = 0, .after = 0};
+  Pooling pooling{.adaptive = window.empty() && !windows,
+                  .window = {kPlain, kPlain},
+                  .windows = nullptr,
+                  .count_include_pad = false,
+                  .divisor = 0};
   if (pooling.adaptive) return pooling;
   const int32_t count = pool.original_input.count;
   std::vector<Window> table;
@@ -66,7 +62,10 @@ Tensor avg_pool2d(const Tensor& x, const Tensor& sizes, const Tensor& out_sizes,
   pooling.count_include_pad = count_include_pad;
   pooling.divisor = divisor.value_or(0);
   Tensor output = pool.allocate_output();
-  pool.call.run(AvgPool{pool.mapping, pool.call.dtype(), pooling, transposed});
+  pool.call.run(AvgPool{.mapping = pool.mapping,
+                        .dtype = pool.call.dtype(),
+                        .pooling = pooling,
+                        .transposed = transposed});
   return output;
 }
 
@@ -77,8 +76,11 @@ std::tuple<Tensor, Tensor> max_pool2d(const Tensor& x, const Tensor& sizes, cons
   const Pooling pooling = read_pooling(pool, window, windows, /*may_dilate=*/true);
   Tensor output = pool.allocate_output();
   Tensor indices = pool.call.allocate({keep_indices ? out_pixels : 0, x.size(1)}, ScalarType::Int);
-  pool.call.run(MaxPool{pool.mapping, pool.call.dtype(), pooling,
-                        keep_indices ? static_cast<int32_t*>(indices.data_ptr()) : nullptr});
+  pool.call.run(
+      MaxPool{.mapping = pool.mapping,
+              .dtype = pool.call.dtype(),
+              .pooling = pooling,
+              .indices = keep_indices ? static_cast<int32_t*>(indices.data_ptr()) : nullptr});
   return {output, indices};
 }
 
@@ -91,8 +93,11 @@ Tensor max_pool2d_route(const Tensor& x, const Tensor& sizes, const Tensor& out_
   const void* chosen =
       pool.call.read("indices", indices, {pool.original_output.pixels, x.size(1)}, ScalarType::Int);
   Tensor output = pool.allocate_output();
-  pool.call.run(MaxRoute{pool.mapping, pool.call.dtype(), pooling,
-                         static_cast<const int32_t*>(chosen), transposed});
+  pool.call.run(MaxRoute{.mapping = pool.mapping,
+                         .dtype = pool.call.dtype(),
+                         .pooling = pooling,
+                         .indices = static_cast<const int32_t*>(chosen),
+                         .transposed = transposed});
   return output;
 }
 

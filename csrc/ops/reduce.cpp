@@ -12,7 +12,7 @@ Tensor image_sum(const Tensor& x, const OptionalTensor& factor, const Tensor& si
   Columns columns = read_columns(call, call.geometry(sizes, x.size(0)));
   columns.other = call.read("factor", factor, per_pixel(columns));
   Tensor sum = call.allocate(per_image(columns), average ? x.scalar_type() : wide_type(columns));
-  call.run(ImageSum{columns, average, sum.data_ptr()});
+  call.run(ImageSum{.columns = columns, .average = average, .sum = sum.data_ptr()});
   return sum;
 }
 
@@ -25,7 +25,7 @@ TwoTensors masked_sum(const Tensor& x, const Tensor& mask, const Tensor& sizes) 
       "mask", mask, {x.size(0), columns.other_has_one_channel ? 1 : columns.channels}, wide);
   Tensor sum = call.allocate(per_image(columns), wide);
   Tensor weight = call.allocate(per_image(columns), wide);
-  call.run(MaskedSum{columns, sum.data_ptr(), weight.data_ptr()});
+  call.run(MaskedSum{.columns = columns, .sum = sum.data_ptr(), .weight = weight.data_ptr()});
   return {sum, weight};
 }
 
@@ -34,8 +34,9 @@ TwoTensors image_moments(const Tensor& x, const Tensor& sizes) {
   const Columns columns = read_columns(call, call.geometry(sizes, x.size(0)));
   Tensor mean = call.allocate(per_image(columns), ScalarType::Double);
   Tensor variance = call.allocate(per_image(columns), ScalarType::Double);
-  call.run(ImageMoments{columns, static_cast<double*>(mean.data_ptr()),
-                        static_cast<double*>(variance.data_ptr())});
+  call.run(ImageMoments{.columns = columns,
+                        .mean = static_cast<double*>(mean.data_ptr()),
+                        .variance = static_cast<double*>(variance.data_ptr())});
   return {mean, variance};
 }
 
@@ -44,7 +45,9 @@ TwoTensors image_max(const Tensor& x, const Tensor& sizes) {
   const Columns columns = read_columns(call, call.geometry(sizes, x.size(0)));
   Tensor values = call.allocate(per_image(columns));
   Tensor indices = call.allocate(per_image(columns), ScalarType::Long);
-  call.run(ImageMax{columns, values.data_ptr(), static_cast<int64_t*>(indices.data_ptr())});
+  call.run(ImageMax{.columns = columns,
+                    .values = values.data_ptr(),
+                    .indices = static_cast<int64_t*>(indices.data_ptr())});
   return {values, indices};
 }
 
@@ -55,7 +58,7 @@ Tensor image_affine(const Tensor& x, const OptionalTensor& scale, const Optional
   columns.tables[0] = call.read("scale", scale, per_image(columns), wide_type(columns));
   columns.tables[1] = call.read("shift", shift, per_image(columns), wide_type(columns));
   Tensor output = call.allocate(per_pixel(columns));
-  call.run(ImageAffine{columns, output.data_ptr()});
+  call.run(ImageAffine{.columns = columns, .output = output.data_ptr()});
   return output;
 }
 
@@ -64,7 +67,7 @@ Tensor divide_by_pixels(const Tensor& values, const Tensor& sizes, int64_t pixel
   const Columns columns = read_columns(call, call.geometry(sizes, pixels));
   call.expect("values", values, per_image(columns));
   Tensor output = call.allocate(per_image(columns));
-  call.run(DivideByPixels{columns, output.data_ptr()});
+  call.run(DivideByPixels{.columns = columns, .output = output.data_ptr()});
   return output;
 }
 

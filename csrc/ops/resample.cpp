@@ -10,7 +10,7 @@ namespace {
 
 // Zero, in x's type.
 AnyElement element_of(const Call& call, const Tensor& x) {
-  AnyElement element{{}, static_cast<int32_t>(x.element_size())};
+  AnyElement element{.bytes = {}, .size = static_cast<int32_t>(x.element_size())};
   call.check(element.size <= 16 && (element.size & (element.size - 1)) == 0,
              "cannot copy elements of ", element.size, " bytes");
   return element;
@@ -32,13 +32,13 @@ Tensor resize(const Tensor& x, const Tensor& sizes, const Tensor& out_sizes, int
   const auto interpolation = static_cast<Interpolation>(mode);
   const bool copies = interpolation < Interpolation::kBilinear && !transposed;
   Tensor output = op.allocate_output();
-  call.run(Resize{op.mapping,
-                  copies ? Dtype{} : call.dtype(),
-                  element_of(call, x),
-                  interpolation,
-                  align_corners,
-                  transposed,
-                  {step(scale_y), step(scale_x)}});
+  call.run(Resize{.mapping = op.mapping,
+                  .dtype = copies ? Dtype{} : call.dtype(),
+                  .element = element_of(call, x),
+                  .mode = interpolation,
+                  .align_corners = align_corners,
+                  .transposed = transposed,
+                  .steps = {step(scale_y), step(scale_x)}});
   return output;
 }
 
@@ -102,7 +102,11 @@ Tensor reframe(const Tensor& x, const Tensor& sizes, const Tensor& out_sizes, in
     std::memcpy(element.bytes, fill->const_data_ptr(), element.size);
   }
   Tensor output = op.allocate_output();
-  call.run(Reframe{op.mapping, transposed ? call.dtype() : Dtype{}, element, map, transposed});
+  call.run(Reframe{.mapping = op.mapping,
+                   .dtype = transposed ? call.dtype() : Dtype{},
+                   .element = element,
+                   .map = map,
+                   .transposed = transposed});
   return output;
 }
 
@@ -111,14 +115,28 @@ Tensor image_expand(const Tensor& values, const Tensor& sizes, int64_t pixels) {
   Call call("image_expand", values);
   const Geometry target = call.geometry(sizes, pixels);
   call.expect("values", values, {target.count, call.channels()});
-  std::vector<Image> table(target.count + 1, Image{0, 0, target.count, 0});
-  for (int32_t index = 0; index < target.count; ++index) table[index] = {1, 1, index, 1};
-  const Geometry source{call.upload(table.data(), target.count + 1), table.data(), target.count,
-                        target.count};
+  std::vector<Image> table(target.count + 1,
+                           Image{.height = 0, .width = 0, .offset = target.count, .pixels = 0});
+  for (int32_t index = 0; index < target.count; ++index) {
+    table[index] = {.height = 1, .width = 1, .offset = index, .pixels = 1};
+  }
+  const Geometry source{.images = call.upload(table.data(), target.count + 1),
+                        .host = table.data(),
+                        .count = target.count,
+                        .pixels = target.count};
   Tensor output = call.allocate({pixels, call.channels()});
-  const Mapping mapping{source, target, call.channels(), call.read_lead(), output.data_ptr()};
-  const FrameMap map{{}, nullptr, {1, 1}, Border::kReplicate};
-  call.run(Reframe{mapping, Dtype{}, element_of(call, values), map, /*transposed=*/false});
+  const Mapping mapping{.source = source,
+                        .target = target,
+                        .channels = call.channels(),
+                        .input = call.read_main_operand(),
+                        .output = output.data_ptr()};
+  const FrameMap map{
+      .origin = {}, .origins = nullptr, .steps = {1, 1}, .border = Border::kReplicate};
+  call.run(Reframe{.mapping = mapping,
+                   .dtype = Dtype{},
+                   .element = element_of(call, values),
+                   .map = map,
+                   .transposed = false});
   return output;
 }
 
@@ -142,10 +160,15 @@ Tensor pixel_shuffle(const Tensor& x, const Tensor& sizes, const Tensor& out_siz
                in.width, " into ", out.height, "x", out.width);
   }
   Tensor output = call.allocate({out_pixels, channels});
-  call.run(PixelShuffle{op.original_input, op.original_output,
-                        transposed ? call.channels() : static_cast<int32_t>(channels),
-                        static_cast<int32_t>(factor), element_of(call, x).size, !transposed,
-                        op.mapping.input, output.data_ptr()});
+  call.run(
+      PixelShuffle{.coarse = op.original_input,
+                   .fine = op.original_output,
+                   .fine_channels = transposed ? call.channels() : static_cast<int32_t>(channels),
+                   .factor = static_cast<int32_t>(factor),
+                   .element_size = element_of(call, x).size,
+                   .to_fine = !transposed,
+                   .input = op.mapping.input,
+                   .output = output.data_ptr()});
   return output;
 }
 

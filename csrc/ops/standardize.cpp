@@ -16,8 +16,14 @@ Tensor standardize(const Tensor& x, const std::vector<double>& center,
   call.check(from_bytes || x.scalar_type() == type, "x must be uint8 or of the output's dtype");
   const Dtype dtype = call.dtype(type);
   Tensor output = call.allocate({x.size(0), channels}, type);
-  call.run(Standardize{x.numel(), channels, dtype, from_bytes, call.read_lead(), center.data(),
-                       scale.data(), output.mutable_data_ptr()});
+  call.run(Standardize{.elements = x.numel(),
+                       .channels = channels,
+                       .dtype = dtype,
+                       .from_bytes = from_bytes,
+                       .x = call.read_main_operand(),
+                       .center = center.data(),
+                       .scale = scale.data(),
+                       .output = output.mutable_data_ptr()});
   return output;
 }
 

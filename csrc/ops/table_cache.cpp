@@ -2,11 +2,11 @@
 
 #include <cstring>
 #include <list>
-#include <mutex>
 #include <string>
 #include <string_view>
 
 #include "ops/backends.h"
+#include "ops/process_lock.h"
 
 namespace torchragged {
 namespace {
@@ -23,17 +23,13 @@ struct Entry {
 };
 
 struct Cache {
-  std::mutex mutex;
   std::list<Entry> entries;  // The most recently used comes first.
   size_t bytes = 0;
   int64_t uploads = 0;
 };
 
 // Never destroyed: at exit the CUDA allocator may go first.
-Cache& cache() {
-  static auto* const instance = new Cache;
-  return *instance;
-}
+Cache& tables = *new Cache;
 
 Tensor upload(const Tensor& like, const void* host, int64_t bytes) {
   // torch keeps pinned memory from reuse until the copies that read it are done.
@@ -52,9 +48,8 @@ Tensor table_on_device(const Tensor& like, void* stream, const void* host, int64
   if (reinterpret_cast<uintptr_t>(stream) == kPerThreadStream) return upload(like, host, bytes);
   const std::string_view contents(static_cast<const char*>(host), bytes);
   const int device = like.get_device_index();
-  Cache& tables = cache();
   {
-    const std::lock_guard lock(tables.mutex);
+    const auto lock = lock_process_state();
     for (auto entry = tables.entries.begin(); entry != tables.entries.end(); ++entry) {
       if (entry->device == device && entry->stream == stream && entry->contents == contents) {
         tables.entries.splice(tables.entries.begin(), tables.entries, entry);
@@ -63,20 +58,21 @@ Tensor table_on_device(const Tensor& like, void* stream, const void* host, int64
     }
   }
   Tensor table = upload(like, host, bytes);
-  const std::lock_guard lock(tables.mutex);
+  std::list<Entry> evicted;  // Freed after the lock is released.
+  const auto lock = lock_process_state();
   tables.entries.push_front({device, stream, std::string(contents), table});
   tables.bytes += contents.size();
   ++tables.uploads;
   while (tables.entries.size() > kMaxEntries || tables.bytes > kMaxBytes) {
     tables.bytes -= tables.entries.back().contents.size();
-    tables.entries.pop_back();
+    evicted.splice(evicted.end(), tables.entries, std::prev(tables.entries.end()));
   }
   return table;
 }
 
 int64_t table_uploads() {
-  const std::lock_guard lock(cache().mutex);
-  return cache().uploads;
+  const auto lock = lock_process_state();
+  return tables.uploads;
 }
 
 }  // namespace torchragged

@@ -212,8 +212,12 @@ bool try_few_outputs(Context& context, const Pass& pass) {
       const int64_t slots = card.multiprocessors *
                             std::min<int64_t>(FewSums<Cores>::kResident, card.shared_bytes / bytes);
       const bool paired = pass.output.channels % 2 == 0 && all_aligned(pass.output.residual);
-      const FewOutputs p{pass,  gather, chunks, jobs, ceil_div(jobs, slots * kWarps) * kWarps,
-                         paired};
+      const FewOutputs p{.pass = pass,
+                         .gather = gather,
+                         .chunks = chunks,
+                         .jobs = jobs,
+                         .block_jobs = ceil_div(jobs, slots * kWarps) * kWarps,
+                         .paired = paired};
       const LaunchShape shape{
           {ceil_div(jobs, p.block_jobs)}, kBlockThreads, static_cast<int>(bytes)};
       pass.input_grad ? launch<few_outputs<Cores, true>>(context, shape, p)

@@ -116,9 +116,10 @@ bool reads_by_element(const Context& context, const Pass& pass, int unit) {
 Filters align_filters(Context& context, const Pass& pass, int unit) {
   const ConvLayer& layer = pass.layer;
   const int outputs = layer.out_channels / layer.groups;
-  Filters filters{reinterpret_cast<uintptr_t>(pass.weight),
-                  pass.input_grad ? ceil_div(outputs, unit) * unit : outputs,
-                  ceil_div(layer.in_channels / layer.groups, unit) * unit, 0};
+  Filters filters{.data = reinterpret_cast<uintptr_t>(pass.weight),
+                  .outputs = pass.input_grad ? ceil_div(outputs, unit) * unit : outputs,
+                  .inputs = ceil_div(layer.in_channels / layer.groups, unit) * unit,
+                  .depth = 0};
   filters.depth = tap_count(layer) * filters.inputs;
   if (lies_in_units(pass, unit)) return filters;
   dispatch_word(layer.dtype, [&]<class Word>(Word) {
