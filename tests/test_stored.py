@@ -74,7 +74,7 @@ def test_an_exported_program_runs_on_other_sizes():
     assert_each_close(RaggedBatch.from_packed(values, sizes).unbind(), saved["images"])
     assert_each_close(rows, saved["rows"])
     odd = RaggedBatch.from_images([torch.rand(3, 4, 4).double(), torch.rand(3, 5, 4).double()])
-    with pytest.raises(RuntimeError, match="image 1|Runtime assertion"):
+    with pytest.raises(RuntimeError, match=r"image 1|Runtime assertion"):
         program.module()(odd.values(), odd.image_sizes)
 
 
