@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,13 +17,32 @@ from torchragged._C import MAX_IMAGES, MAX_PIXELS, MAX_SIDE
 _MAX_CHILDREN = 64  # A kept batch that is padded by random amounts must not grow for ever.
 
 
+class _Recent:
+    """Keeps the latest derived geometries alive, up to a bound, since their parents do not."""
+
+    MAX_GEOMETRIES, MAX_IMAGES = 256, 2**20
+
+    def __init__(self) -> None:
+        self.geometries: list[Geometry] = []
+        self.images = 0
+
+    def keep(self, geometry: Geometry) -> None:
+        self.images += geometry.count
+        if len(self.geometries) >= self.MAX_GEOMETRIES or self.images > self.MAX_IMAGES:
+            self.geometries, self.images = [], geometry.count
+        self.geometries.append(geometry)
+
+
+_recent = _Recent()
+
+
 class Geometry:
     """Immutable. `sizes` is int64 [N, 2]; `extent` is [P, 0], to carry P through a graph."""
 
     def __init__(self, sizes: Tensor, extent: Tensor) -> None:
         self.sizes = sizes
         self.extent = extent
-        self.children: dict[tuple[Any, ...], Geometry] = {}
+        self.children: dict[tuple[Any, ...], weakref.ref[Geometry]] = {}
         self._starts: list[int] | None = None
         self.reduced_side: int | None = None  # H (0) or W (1), if a reduction made it 1.
 
@@ -101,11 +121,14 @@ class Geometry:
         if is_dynamo_compiling():
             return Geometry(*op(self.sizes, rule, what))
         # With the cache, the two sides of a residual block meet as one object.
-        child = self.children.get((op, rule))
+        known = self.children.get((op, rule))
+        child = None if known is None else known()
         if child is None:
             if len(self.children) >= _MAX_CHILDREN:
                 self.children.clear()
-            child = self.children[op, rule] = Geometry(*op(self.sizes, rule, what))
+            child = Geometry(*op(self.sizes, rule, what))
+            self.children[op, rule] = weakref.ref(child)
+            _recent.keep(child)
         return child
 
 
