@@ -1,6 +1,6 @@
 """The private torch APIs that eager mode touches, each with its reason.
 
-It needs only `as_packed` and `shared_empty`. Those of `torch.compile` are in `_dynamo`.
+Those of `torch.compile` are in `_dynamo`.
 """
 
 import functools
@@ -25,6 +25,16 @@ PythonNode = torch.autograd.function.BackwardCFunction
 def in_forward_ad() -> bool:
     """Custom ops drop tangents without a word, so ours have to look for themselves."""
     return getattr(forward_ad, "_current_level", -1) >= 0
+
+
+def dispatch_mode_is_looking() -> bool:
+    """Whether a `TorchDispatchMode`, such as the FLOP counter, is running an op of a backward pass.
+
+    It gets the batches that autograd saved, with no handler's guard, and needs their buffers.
+    """
+    if torch._C._current_graph_task_id() == -1:  # The quicker question comes first.
+        return False
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.PythonTLSSnapshot)
 
 
 def convert_together(module: torch.nn.Module, companion: torch.nn.Module) -> None:

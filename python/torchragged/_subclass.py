@@ -81,7 +81,7 @@ class Subclass(Tensor):
             _dynamo.check_traceable()
             if func in OPERATORS:
                 func, args = as_method(func, args)
-        elif _dynamo.compiler_is_looking(func):
+        elif _dynamo.compiler_is_looking(func) or _compat.dispatch_mode_is_looking():
             with _compat.as_packed():
                 return func(*args, **kwargs)
         handler = cls._overrides.get(func)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchragged._ops import flops
 from torchragged._ops.activation import ACTIVATIONS
 from torchragged._ops.registration import Gradients, Saved, register
 
@@ -113,3 +114,4 @@ conv2d_weight_grad = register(
 )
 # For inference only: the gradient would need the feature map that it exists to avoid.
 conv2d_avg_pool = register("conv2d_avg_pool", _fake_avg_pool)
+flops.register_formulas()

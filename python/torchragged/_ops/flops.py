@@ -1,0 +1,67 @@
+"""Has `FlopCounterMode` count our convolutions as it counts torch's on each image alone.
+
+It counts none of the dense operations that our other ops stand for. Importing it takes longer than
+importing this package, so the formulas are registered when the user's program imports it.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+import torch
+
+_COUNTER = "torch.utils.flop_counter"
+
+Shape = Sequence[int]
+
+
+def _forward(input: Shape, weight: Shape, *rest: Any, out_shape: Shape) -> int:
+    _bias, _residual, _sizes, _out_sizes, out_pixels, *_ = rest
+    return 2 * out_pixels * weight[0] * weight[1] * weight[2] * weight[3]
+
+
+def _input_grad(output_grad: Shape, weight: Shape, *rest: Any, out_shape: Shape) -> int:
+    return 2 * output_grad[0] * weight[0] * weight[1] * weight[2] * weight[3]
+
+
+def _weight_grad(input: Shape, output_grad: Shape, *rest: Any, out_shape: Shape) -> int:
+    """By torch's own formula, on images of one row, as its count ignores groups."""
+    dense = sys.modules[_COUNTER].flop_registry[torch.ops.aten.convolution_backward]
+    images = [(1, channels, 1, pixels) for pixels, channels in (output_grad, input)]
+    _sizes, _out_sizes, _window, groups, *_ = rest
+    unread, transposed, wanted = None, False, (False, True, False)
+    settings = unread, unread, unread, unread, transposed, unread, groups, wanted
+    return dense(*images, out_shape, *settings, out_val=(None, out_shape, None))
+
+
+def _register(counter: ModuleType) -> None:
+    ops = torch.ops.torchragged
+    counter.register_flop_formula([ops.conv2d, ops.conv2d_avg_pool])(_forward)
+    counter.register_flop_formula(ops.conv2d_input_grad)(_input_grad)
+    counter.register_flop_formula(ops.conv2d_weight_grad)(_weight_grad)
+
+
+class _RegisterOnImport:
+    """A finder for `sys.meta_path` that leaves every module but the counter to the others."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path, target) if name == _COUNTER else None
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_register(module: ModuleType) -> None:
+                execute(module)
+                _register(module)
+
+            spec.loader.exec_module = execute_and_register
+        return spec
+
+
+def register_formulas() -> None:
+    if _COUNTER in sys.modules:
+        _register(sys.modules[_COUNTER])
+    else:
+        sys.meta_path.insert(0, _RegisterOnImport)
