@@ -12,9 +12,10 @@ from torch import Tensor
 
 from torchragged._batch import RaggedBatch, as_matrix, unwrap, with_channels_of
 from torchragged._dim import Dim
-from torchragged._geometry import Geometry, upload
+from torchragged._geometry import Geometry
 from torchragged._layout import PIXELS_FIRST, Layout
-from torchragged._ops.reduce import image_expand, wide_type
+from torchragged._ops.reduce import image_expand
+from torchragged._overrides.promotion import dim_rows
 from torchragged._subclass import plain
 
 
@@ -73,27 +74,19 @@ def expand_rows(rows: Tensor, geometry: Geometry) -> Tensor:
     return with_channels_of(image_expand(as_matrix(rows), geometry.sizes, geometry.pixels), rows)
 
 
-def dim_rows(dim: Dim, like: Tensor, count: int, what: str) -> Tensor:
-    """A Dim as [N, 1, ...] on the device of `like`, in a dtype that holds an area."""
-    values = plain(dim)
-    if values.shape[0] != count:
-        raise RuntimeError(f"{what}: got sizes of {values.shape[0]} images for {count} images")
-    if like.is_floating_point():
-        values = values.to(wide_type(like.dtype))
-    elif values.is_floating_point():
-        values = values.to(torch.get_default_dtype())
-    return upload(values, like.device).view(count, *[1] * (like.dim() - 1))
+def align(operand: Any, batch: RaggedBatch, what: str, dim_dtype: torch.dtype | None = None) -> Any:
+    """An argument as it must be passed along with the packed values of `batch`.
 
-
-def align(operand: Any, batch: RaggedBatch, what: str) -> Any:
-    """An argument as it must be passed along with the packed values of `batch`."""
+    A Dim takes `dim_dtype`, which by default is the batch's.
+    """
     if isinstance(operand, RaggedBatch):
         return matching(operand, batch, what)
     if not isinstance(operand, Tensor):
         return operand
     own, geometry, layout = plain(batch), batch._geometry, batch._layout
     if isinstance(operand, Dim):
-        return expand_rows(dim_rows(operand, own, geometry.count, what), geometry)
+        dtype = own.dtype if dim_dtype is None else dim_dtype
+        return expand_rows(dim_rows(operand, dtype, own, geometry.count, what), geometry)
     if operand.dim() == 0:
         return operand
     rows = constant_rows(operand, layout, layout.rank(own.dim()), geometry.count, what)
@@ -101,8 +94,9 @@ def align(operand: Any, batch: RaggedBatch, what: str) -> Any:
 
 
 def align_all(
-    args: Sequence[Any], kwargs: dict[str, Any], what: str
+    args: Sequence[Any], kwargs: dict[str, Any], what: str, dim_dtype: torch.dtype | None = None
 ) -> tuple[RaggedBatch, list[Any], dict[str, Any]]:
     batch = first_batch([*args, *kwargs.values()] if kwargs else args)
-    aligned = [align(operand, batch, what) for operand in args]
-    return batch, aligned, {name: align(value, batch, what) for name, value in kwargs.items()}
+    aligned = [align(operand, batch, what, dim_dtype) for operand in args]
+    keywords = {name: align(value, batch, what, dim_dtype) for name, value in kwargs.items()}
+    return batch, aligned, keywords

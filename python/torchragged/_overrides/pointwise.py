@@ -13,6 +13,7 @@ from torchragged._layout import NCHW
 from torchragged._ops.reduce import image_affine, wide_type
 from torchragged._overrides.broadcast import align_all, constant_rows
 from torchragged._overrides.indexing import write_back
+from torchragged._overrides.promotion import common_dtype, narrowed, working_dtype
 from torchragged._overrides.support import (
     Function,
     batch_of,
@@ -73,25 +74,21 @@ def _unaligned(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | Non
     return [unwrap(x), unwrap(y)] if alike else None
 
 
-def _as_with_a_number(result: Tensor, args: tuple[Any, ...]) -> Tensor:
-    """A Dim stands for a Python number, which does not widen a tensor of its own kind."""
-    tensors = [plain(x) if isinstance(x, RaggedBatch) else x for x in args if type(x) is not Dim]
-    dtype = torch.bool
-    for tensor in tensors:
-        if isinstance(tensor, Tensor) and tensor.dim() > 0:
-            dtype = torch.promote_types(dtype, tensor.dtype)
-    same_kind = dtype.is_floating_point == result.is_floating_point()
-    return (
-        convert(result, dtype) if same_kind and torch.bool not in (dtype, result.dtype) else result
-    )
+def _aligned(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """What `align_all` gives and, beside a Dim, the dtypes of the result and of the work."""
+    what, given = name_of(func), [*args, *kwargs.values()]
+    if not has_dim(given):
+        return *align_all(args, kwargs, what), []
+    common = common_dtype(given)
+    working = working_dtype(common, what, rounds=kwargs.get("rounding_mode") is not None)
+    return *align_all(args, kwargs, what, working), [common, working]
 
 
 @override(*named(_ALL), *methods(_OPERATORS))
 def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
-    operands, scalar_dim = _unaligned(args, kwargs), False
+    operands, dtypes = _unaligned(args, kwargs), []
     if operands is None:
-        batch, operands, kwargs = align_all(args, kwargs, name_of(func))
-        scalar_dim = has_dim(args)
+        batch, operands, kwargs, dtypes = _aligned(func, args, kwargs)
     else:
         batch = args[0]
     result = func(*operands, **kwargs)
@@ -100,8 +97,8 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     if operands and result is operands[0]:  # With inplace=True, or dropout that drops nothing.
         untouched = name_of(func).endswith("dropout") and not kwargs.get("inplace")
         return args[0] if untouched else write_back(args[0])
-    if scalar_dim:
-        result = _as_with_a_number(result, args)
+    if dtypes:
+        result = narrowed(result, *dtypes)
     return wrap(result, batch._geometry, batch._layout)
 
 
@@ -114,7 +111,7 @@ def in_place(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
         )
     operands, keywords = _unaligned((input, *args), kwargs), kwargs
     if operands is None:
-        _, operands, keywords = align_all((input, *args), kwargs, name_of(func))
+        _, operands, keywords, _ = _aligned(func, (input, *args), kwargs)
     if func(*operands, **keywords) is NotImplemented:
         return NotImplemented
     return write_back(input)

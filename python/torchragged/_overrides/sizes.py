@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from torchragged import _compat, _dynamo
+from torchragged._batch import RaggedBatch
 from torchragged._dim import Dim, make_dim, refuse_one_number
 from torchragged._geometry import check_equal
-from torchragged._overrides.broadcast import dim_rows
-from torchragged._overrides.support import Function, convert, methods, named, override
+from torchragged._overrides.promotion import common_dtype, dim_rows, narrowed, working_dtype
+from torchragged._overrides.support import Function, methods, named, override
 from torchragged._subclass import DIM_OVERRIDES, name_of, plain
 
 
@@ -47,18 +48,19 @@ def _with_rows(
     """A size with a plain tensor that has a row per image, as in x.sum((2, 3)) / (h * w)."""
     if rows.dim() == 0:
         refuse_one_number(f"{what} with a scalar tensor")
+    common = common_dtype(operands)
+    working = working_dtype(common, what, rounds=op is operator.floordiv)
+    count = rows.shape[0]
     columns = [
-        dim_rows(x, rows, rows.shape[0], what) if isinstance(x, Dim) else x for x in operands
+        dim_rows(x, working, rows, count, what) if isinstance(x, Dim) else x for x in operands
     ]
-    result = op(*columns)
-    both_float = result.is_floating_point() and rows.is_floating_point()
-    return convert(result, rows.dtype) if both_float else result
+    return narrowed(op(*columns), common, working)
 
 
 def _binary(op: Callable[..., Tensor], names: str, reflected: str = "", in_place: str = "") -> None:
     @override(*named(names), table=DIM_OVERRIDES)
     def forward(func: Function, input: Any, other: Any) -> Tensor:
-        if other is None:
+        if other is None or isinstance(other, RaggedBatch):  # `==` does not ask its other operand.
             return NotImplemented
         return _compute(op, (input, other), name_of(func))
 
