@@ -7,9 +7,15 @@ is its own gradient, so derivatives of any order follow.
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchragged._ops.registration import Gradients, Saved, register
+
+
+def by_parts(linear: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Applies a real linear map, whose kernel takes no complex numbers, to values that may be."""
+    return torch.complex(linear(x.real), linear(x.imag)) if x.is_complex() else linear(x)
 
 
 def _fake(x: Tensor, sizes: Tensor, out_sizes: Tensor, out_pixels: int, *rest: Any) -> Tensor:
@@ -30,7 +36,8 @@ def register_linear(
 
     def backward(ctx: Any, saved: Saved, grad: Tensor) -> Gradients:
         sizes, out_sizes, *rest = saved
-        return (op(grad, out_sizes, sizes, ctx.pixels, not ctx.transposed, *rest, *ctx.settings),)
+        arguments = out_sizes, sizes, ctx.pixels, not ctx.transposed, *rest, *ctx.settings
+        return (by_parts(lambda part: op(part, *arguments), grad),)
 
     op = register(name, fake, save, backward)
     return op

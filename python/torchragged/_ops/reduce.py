@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from torchragged._ops import pool
+from torchragged._ops.linear import by_parts
 from torchragged._ops.registration import Gradients, Saved, register
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128 if dtype == torch.complex128 else torch.complex64
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
@@ -117,7 +120,7 @@ def _save_sizes(ctx: Any, inputs: Saved, output: Tensor) -> None:
 
 
 def _expand_backward(ctx: Any, saved: Saved, grad: Tensor) -> Gradients:
-    return (image_sum(grad, None, *saved).to(grad.dtype),)
+    return (by_parts(lambda part: image_sum(part, None, *saved), grad).to(grad.dtype),)
 
 
 def _divide_backward(ctx: Any, saved: Saved, grad: Tensor) -> Gradients:

@@ -62,7 +62,8 @@ def reframe(
     `origin` is one pair, or an int64 CPU [N, 2] tensor with one for each image.
     """
     origins = (origin, ()) if isinstance(origin, Tensor) else (None, origin)
-    element = torch.full((), fill, dtype=x.dtype, device="cpu") if fill else None
+    all_bits_zero = isinstance(fill, int) and fill == 0  # Which is not so for -0.0.
+    element = None if all_bits_zero else torch.full((), fill, dtype=x.dtype, device="cpu")
     code = _code(mode, BORDERS)
     return _reframe(x, sizes, out_sizes, out_pixels, False, *origins, step, code, element)
 

@@ -5,16 +5,21 @@ the pixels. It returns [N, *channel axes], in which those have size 1.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from torchragged._batch import as_matrix, with_channels_of
 from torchragged._geometry import Geometry, upload
+from torchragged._ops.linear import by_parts
 from torchragged._ops.reduce import global_avg_pool, image_max, image_moments, image_sum, wide_type
 from torchragged._overrides import autocast
 from torchragged._overrides.broadcast import expand_rows
 from torchragged._overrides.support import convert
+
+# float64 holds the sum of 2**31 digits of this many bits exactly, and no batch has as many pixels.
+_DIGIT_BITS = 22
 
 
 def on_device(numbers: Tensor, like: Tensor) -> Tensor:
@@ -33,26 +38,47 @@ def _counts(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
     return geometry.areas() * math.prod([values.shape[axis] for axis in axes])
 
 
-def _as_float(values: Tensor) -> Tensor:
-    """Kernels take floats. These hold integers exactly, as far as 2**53."""
-    return values if values.is_floating_point() else values.double()
+def _is_integral(values: Tensor) -> bool:
+    return not values.is_floating_point() and not values.is_complex()
 
 
-def summands(values: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, torch.dtype]:
-    """What a kernel adds up for `sum(dtype=dtype)`, and the dtype of the result."""
+def _require_floats(values: Tensor, what: str, or_complex: bool = False) -> None:
+    if _is_integral(values) or (values.is_complex() and not or_complex):
+        raise RuntimeError(f"{what}: expected a floating-point dtype, got {values.dtype}")
+
+
+def _integer_sum(add: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    """Kernels take floats, so integers go digit by digit. The result wraps as torch's does."""
+    shifts = range(0, 8 * values.element_size(), _DIGIT_BITS)
+    if len(shifts) == 1:
+        return add(values.double()).long()
+    values = values if values.dtype == torch.int32 else values.long()
+    result = add((values >> shifts[-1]).double()).long()
+    for shift in shifts[-2::-1]:
+        digits = (values >> shift) & (2**_DIGIT_BITS - 1)
+        result = (result << _DIGIT_BITS) + add(digits.double()).long()
+    return result
+
+
+def summed(add: Callable[[Tensor], Tensor], values: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """`sum(dtype=dtype)` of values of any dtype, given the kernel that adds floats."""
     values = autocast.for_op("sum", values) if dtype is None else values.to(dtype)
-    if dtype is None:
-        dtype = values.dtype if values.is_floating_point() else torch.int64
-    return _as_float(values), dtype
+    if _is_integral(values):
+        return convert(_integer_sum(add, values), torch.int64 if dtype is None else dtype)
+    return convert(by_parts(add, values), values.dtype)
 
 
 def total(values: Tensor, geometry: Geometry, axes: list[int], dtype: torch.dtype | None) -> Tensor:
-    values, dtype = summands(values, dtype)
-    return convert(_wide_sum(values, geometry, axes), dtype)
+    values = values if dtype is None else values.to(dtype)
+    if axes and _is_integral(values):  # Digits leave no room for channels, so those come last.
+        return total(values, geometry, [], dtype).sum(axes, keepdim=True, dtype=dtype)
+    return summed(lambda floats: _wide_sum(floats, geometry, axes), values, dtype)
 
 
 def mean(values: Tensor, geometry: Geometry, axes: list[int], dtype: torch.dtype | None) -> Tensor:
     values = values if dtype is None else values.to(dtype)
+    if values.is_complex():
+        return by_parts(lambda part: mean(part, geometry, axes, None), values)
     if not axes:
         return with_channels_of(global_avg_pool(as_matrix(values), None, geometry.sizes), values)
     sums = _wide_sum(values, geometry, axes)
@@ -62,7 +88,11 @@ def mean(values: Tensor, geometry: Geometry, axes: list[int], dtype: torch.dtype
 def variance_and_mean(
     values: Tensor, geometry: Geometry, axes: list[int], correction: float
 ) -> tuple[Tensor, Tensor]:
-    """Both in float64."""
+    """Both in float64, or the mean in complex128."""
+    if values.is_complex():
+        real = variance_and_mean(values.real, geometry, axes, correction)
+        imaginary = variance_and_mean(values.imag, geometry, axes, correction)
+        return real[0] + imaginary[0], torch.complex(real[1], imaginary[1])
     means, variances = image_moments(as_matrix(values), geometry.sizes)
     means, variances = with_channels_of(means, values), with_channels_of(variances, values)
     if axes:
@@ -81,32 +111,77 @@ def root(power: Tensor, order: float) -> Tensor:
     return torch.where(zero, 0, torch.where(zero, 1, power).pow(1 / order))
 
 
+def _reversed(values: Tensor) -> Tensor:
+    """In the opposite order. Negation would overflow for the lowest integer."""
+    return -values if values.is_floating_point() else ~values
+
+
+def _ordered(values: Tensor) -> Tensor:
+    """In a dtype that torch computes with, and in the same order. `_restored` undoes it."""
+    if values.is_complex():
+        raise RuntimeError(f"values of dtype {values.dtype} have no maximum or minimum")
+    if values.dtype == torch.uint64:
+        return values.long() ^ -(2**63)
+    return values.long() if values.dtype in (torch.uint16, torch.uint32) else values
+
+
+def _restored(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return convert(values ^ -(2**63) if dtype == torch.uint64 else values, dtype)
+
+
+def _first_maximum(matrix: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
+    if matrix.is_floating_point():
+        return image_max(matrix, geometry.sizes)
+    if matrix.dtype != torch.int64:
+        floats = matrix.double() if matrix.dtype == torch.int32 else matrix.float()
+        top, index = image_max(floats, geometry.sizes)
+        return top.to(matrix.dtype), index
+    # No float holds 64 bits, so the low half decides among those whose high half is the largest.
+    highs = (matrix >> 32).double()
+    high = image_max(highs, geometry.sizes)[0]
+    lows = torch.where(highs == expand_rows(high, geometry), matrix & (2**32 - 1), -1)
+    low, index = image_max(lows.double(), geometry.sizes)
+    return (high.long() << 32) | low.long(), index
+
+
 def largest(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
-    floats = _as_float(values)
-    top = with_channels_of(image_max(as_matrix(floats.detach()), geometry.sizes)[0], values)
-    top = top.amax(axes, keepdim=True) if axes else top
-    if not (values.requires_grad and torch.is_grad_enabled()):
-        return convert(top, values.dtype)
-    # Equal maxima share the gradient. `zeros` only carries it.
-    ties = (values == expand_rows(top, geometry)).to(values.dtype)
-    zeros = _wide_sum((values - values.detach()).nan_to_num(0) * ties, geometry, axes)
-    return top + convert(zeros / _wide_sum(ties, geometry, axes).clamp(min=1), values.dtype)
+    return _extreme(values, geometry, axes, highest=True)
 
 
 def smallest(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
-    return convert(-largest(-_as_float(values), geometry, axes), values.dtype)
+    return _extreme(values, geometry, axes, highest=False)
+
+
+def _extreme(
+    values: Tensor, geometry: Geometry, axes: list[int], highest: bool, nans_tie: bool = False
+) -> Tensor:
+    """Equal extremes share the gradient. A NaN makes it NaN throughout, unless `nans_tie`."""
+    top = first_extreme(values.detach(), geometry, highest)[0]
+    if axes:
+        keys = _ordered(top)
+        top = _restored((keys.amax if highest else keys.amin)(axes, keepdim=True), top.dtype)
+    if not (values.requires_grad and torch.is_grad_enabled()):
+        return top
+    tops = expand_rows(top, geometry)
+    ties = (values == tops) | (values if nans_tie else tops).isnan()
+    count = _wide_sum(ties.to(values.dtype), geometry, axes)
+    count = count if nans_tie else count.masked_fill(top.isnan(), math.nan)
+    # The ties' mean is the extreme. Taken about it where it is finite, it is not rounded.
+    center = top.nan_to_num(0, 0, 0)
+    gaps = torch.where(ties, tops.nan_to_num(0, 0, 0) - values, 0)
+    return center - convert(_wide_sum(gaps, geometry, axes) / count, values.dtype)
 
 
 def first_extreme(values: Tensor, geometry: Geometry, highest: bool) -> tuple[Tensor, Tensor]:
     """The maximum or minimum of each channel, and where in the image it first stands."""
-    floats = as_matrix(_as_float(values))
-    top, index = image_max(floats if highest else -floats, geometry.sizes)
-    top = convert(top if highest else -top, values.dtype)
-    return with_channels_of(top, values), with_channels_of(index.long(), values)
+    keys = _ordered(as_matrix(values))
+    top, index = _first_maximum(keys if highest else _reversed(keys), geometry)
+    top = _restored(top if highest else _reversed(top), values.dtype)
+    return with_channels_of(top, values), with_channels_of(index, values)
 
 
 def any_true(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
-    found = largest((values != 0).half(), geometry, axes)
+    found = _wide_sum((values != 0).half(), geometry, axes) > 0
     return found.to(torch.uint8 if values.dtype == torch.uint8 else torch.bool)
 
 
@@ -115,28 +190,29 @@ def all_true(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
     return found.to(torch.uint8) if values.dtype == torch.uint8 else found
 
 
-def _below_top(values: Tensor, geometry: Geometry, axes: list[int]) -> tuple[Tensor, Tensor]:
-    wide = convert(values, wide_type(values.dtype))
-    top = largest(wide.detach(), geometry, axes).nan_to_num(posinf=0, neginf=0)
-    return wide - expand_rows(top, geometry), top
-
-
 def logsumexp(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
     values = autocast.for_op("logsumexp", values)
-    shifted, top = _below_top(values, geometry, axes)
-    result = _wide_sum(shifted.exp(), geometry, axes).log() + top
-    return convert(result, values.dtype) if values.is_floating_point() else result
+    values = values.to(torch.get_default_dtype()) if _is_integral(values) else values
+    wide = convert(values, wide_type(values.dtype))
+    top = largest(wide.detach().real, geometry, axes).nan_to_num(neginf=0)
+    powers = (wide - expand_rows(top, geometry)).exp()
+    sums = by_parts(lambda part: _wide_sum(part, geometry, axes), powers)
+    return convert(sums.log() + top, values.dtype)
 
 
 def log_softmax(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
     """At every pixel, in the wide dtype."""
-    shifted, _ = _below_top(values, geometry, axes)
+    _require_floats(values, "softmax")
+    wide = convert(values, wide_type(values.dtype))
+    shifted = wide - expand_rows(largest(wide.detach(), geometry, axes), geometry)
     return shifted - expand_rows(_wide_sum(shifted.exp(), geometry, axes).log(), geometry)
 
 
 def norm(values: Tensor, geometry: Geometry, axes: list[int], order: float) -> Tensor:
+    _require_floats(values, "norm", or_complex=True)
+    values = values.abs() if values.is_complex() else values
     if math.isinf(order):
-        return (largest if order > 0 else smallest)(values.abs(), geometry, axes)
+        return _extreme(values.abs(), geometry, axes, highest=order > 0, nans_tie=True)
     if order == 2:
         result = root(_wide_sum(values, geometry, axes, square=True), 2)
     elif order == 0:

@@ -11,6 +11,7 @@ from torchragged._batch import RaggedBatch, as_matrix, unwrap, with_channels_of,
 from torchragged._dim import sides, table
 from torchragged._layout import Layout
 from torchragged._ops import pool
+from torchragged._ops.linear import by_parts
 from torchragged._overrides import autocast, image_reductions
 from torchragged._overrides.channels import channel_axis, wrap_results
 from torchragged._overrides.pointwise import pointwise
@@ -72,13 +73,14 @@ def _along_one_side(
     sizes = source.sizes, target.sizes, target.pixels
     if what == "mean":
         values = values if dtype is None else values.to(dtype)
-        result = pool.adaptive_avg_pool2d(as_matrix(values), *sizes)
+        result = by_parts(lambda x: pool.adaptive_avg_pool2d(x, *sizes), as_matrix(values))
     else:
-        values, dtype = image_reductions.summands(values, dtype)
         length = sides(source)[side]
         line, point = (length, length, 1, 0, 0), (1, 1, 1, 0, 0)
         window = table(point + line if side else line + point, source.count, what)
-        result = convert(pool.avg_pool2d(as_matrix(values), *sizes, window, True, 1), dtype)
+        result = image_reductions.summed(
+            lambda x: pool.avg_pool2d(x, *sizes, window, True, 1), as_matrix(values), dtype
+        )
     result = with_channels_of(result, values)
     if keepdim:
         return wrap(result, target, layout)
@@ -129,7 +131,7 @@ def variance(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     def each(values: Tensor, geometry: Any, axes: list[int]) -> Any:
         result, mean = image_reductions.variance_and_mean(values, geometry, axes, correction)
         result = image_reductions.root(result, 2) if what.startswith("std") else result
-        result, mean = result.to(values.dtype), mean.to(values.dtype)
+        result, mean = result.to(values.real.dtype), mean.to(values.dtype)
         return (result, mean) if what.endswith("mean") else result
 
     def packed(values: Tensor, axes: list[int], keep: bool) -> Any:

@@ -134,6 +134,14 @@ def _pad_pixels(
     return cut(values, source, target, origin, mode=mode, fill=fill), target
 
 
+def _pad_channels(values: Tensor, amounts: list[int], fill: float) -> Tensor:
+    if not isinstance(fill, int) or abs(fill) <= 2**53:
+        return F.pad(values, amounts, value=fill)
+    # F.pad would round the value to a float64.
+    added = F.pad(values.new_zeros(values.shape[1:], dtype=torch.bool), amounts, value=True)
+    return torch.where(added, values.new_full((), fill), F.pad(values, amounts))
+
+
 @override(F.pad)
 def pad(
     func: Function, input: Any, pad: Sequence[Any], mode: str = "constant", value: Any = None
@@ -154,9 +162,8 @@ def pad(
         unsupported("circular padding by negative or per-image amounts")
     fill = 0 if value is None else value
     if pads_channels:
-        values = F.pad(
-            values, [n for axis in reversed(channels) for n in by_axis[axis]], value=fill
-        )
+        margins = [n for axis in reversed(channels) for n in by_axis[axis]]
+        values = _pad_channels(values, margins, fill)
     y, x = layout.pixel_axes()
     if pads_channels and not padded[y] and not padded[x]:
         return wrap_like(values, input)
