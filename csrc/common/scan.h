@@ -30,7 +30,7 @@ struct Scan {
 
 // 16-bit elements convert only to and from float.
 template <class To, class From>
-TR_HD To convert(From value) {
+TR_HD To convert_element(From value) {
   if constexpr (sizeof(To) == 2 || sizeof(From) == 2) {
     return static_cast<To>(static_cast<float>(value));
   } else {
@@ -44,8 +44,8 @@ struct Accumulating {
   using Output = T;
   using State = A;
 
-  TR_HD static A lift(T value, int64_t /*index*/) { return convert<A>(value); }
-  TR_HD static T emit(A state) { return convert<T>(state); }
+  TR_HD static A lift(T value, int64_t /*index*/) { return convert_element<A>(value); }
+  TR_HD static T emit(A state) { return convert_element<T>(state); }
 };
 
 template <class T, class A>
@@ -76,8 +76,9 @@ struct RunningLogSumExp : Accumulating<T, A> {
   }
 };
 
+// A has 8 bytes: nvcc would move a struct with padding through local memory.
 template <class A>
-struct Candidate {
+struct IndexedValue {
   A value;
   int64_t index;
 };
@@ -87,7 +88,7 @@ template <class T, class A, bool kHighest>
 struct RunningExtreme {
   using Input = T;
   using Output = int64_t;
-  using State = Candidate<A>;
+  using State = IndexedValue<A>;
   using Wide = RunningExtreme<A, A, kHighest>;
 
   TR_HD static State identity() {
@@ -99,7 +100,7 @@ struct RunningExtreme {
     }
   }
   TR_HD static State lift(T value, int64_t index) {
-    return {.value = convert<A>(value), .index = index};
+    return {.value = convert_element<A>(value), .index = index};
   }
   TR_HD static State join(State earlier, State later) {
     const bool wins = (later.value != later.value) |
@@ -124,8 +125,8 @@ void dispatch_rule(const Scan& p, const Body& body) {
     if (p.kind == ScanKind::kSum) return body(RunningSum<T, A>{});
     if (p.kind == ScanKind::kProduct) return body(RunningProduct<T, A>{});
     if (p.kind == ScanKind::kLogSumExp) return body(RunningLogSumExp<T, A>{});
-    if (p.kind == ScanKind::kHighest) return body(RunningExtreme<T, A, true>{});
-    body(RunningExtreme<T, A, false>{});
+    if (p.kind == ScanKind::kHighest) return body(RunningExtreme<T, double, true>{});
+    body(RunningExtreme<T, double, false>{});
   });
 }
 
