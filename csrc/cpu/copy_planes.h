@@ -117,12 +117,17 @@ void transpose_cells(const char* from, char* to, const Plane& plane) {
   constexpr int64_t kBytes = sizeof(T);
   const CopyLoop a = plane.a, b = plane.b;
   if (a.extent < kSide || b.extent < kSide) return copy_exact_cells<kBytes>(from, to, plane);
+  // The processor cannot follow so many rows. These reach the same place in the next tile.
+  const int64_t from_ahead = b.extent * kBytes * (a.from == b.extent * kBytes ? a.extent : 1);
+  const int64_t to_ahead = a.extent * kBytes * (b.to == a.extent * kBytes ? b.extent : 1);
   for (int64_t next_j = 0; next_j < b.extent; next_j += kSide) {
     for (int64_t next_i = 0; next_i < a.extent; next_i += kSide) {
       const int64_t i = std::min(next_i, a.extent - kSide), j = std::min(next_j, b.extent - kSide);
       Vector<T, kSide> rows[kSide];
       TR_UNROLL for (int row = 0; row < kSide; ++row) {
-        memcpy(&rows[row], from + (i + row) * a.from + j * kBytes, kSide * kBytes);
+        const char* in = from + (i + row) * a.from + j * kBytes;
+        prefetch(in, from_ahead);
+        memcpy(&rows[row], in, kSide * kBytes);
       }
       if constexpr (kSide * kBytes == 16) {
         zip_transpose(rows);
@@ -130,7 +135,9 @@ void transpose_cells(const char* from, char* to, const Plane& plane) {
         transpose<T>(rows);
       }
       TR_UNROLL for (int row = 0; row < kSide; ++row) {
-        memcpy(to + (j + row) * b.to + i * kBytes, &rows[row], kSide * kBytes);
+        char* out = to + (j + row) * b.to + i * kBytes;
+        prefetch(out, to_ahead);
+        memcpy(out, &rows[row], kSide * kBytes);
       }
     }
   }
