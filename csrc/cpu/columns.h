@@ -243,9 +243,11 @@ void map_columns(Context& context, const Columns& columns, const Formula& formul
   context.parallel_for(geometry.pixels, row_grain(channels), [&](int64_t begin, int64_t end) {
     Lines<A> lines(columns, Formula::kOther, Formula::kTables);
     for_each_span(geometry, begin, end, [&](int32_t image, int32_t first, int32_t last) {
-      lines.start(image, last - first);
-      for (int32_t row = first; row < last; row += lines.fold) {
-        const int32_t rows = std::min(lines.fold, last - row);
+      // Lines count from the image's start, since a loop's tail may round unlike its vectors.
+      const int32_t pixels = geometry.images[image].pixels;
+      lines.start(image, pixels);
+      for (int32_t row = ceil_div(first, lines.fold) * lines.fold; row < last; row += lines.fold) {
+        const int32_t rows = std::min(lines.fold, pixels - row);
         const int64_t start = lines.element(row), width = rows * channels;
         lines.read(row, rows);
         A* results = direct ? static_cast<A*>(output) + start : lines.spare(0);

@@ -266,7 +266,10 @@ void gather(Context& context, const Mapping& mapping, Dtype dtype, const Op& op,
       return RowTiles(context, mapping.target.pixels << split.bits(), mapping.channels / kCount,
                       kThreadPacks<kCount * sizeof(T)>, kTapRounds);
     };
-    if (Map::kManySources) split = plan_split<A>(context, mapping, tile().threads());
+    // The split depends on the whole batch, and changes how a sum is rounded.
+    const bool keeps_order = std::is_same_v<Op, SumTaps<A>> && context.option("exact");
+    if (Map::kManySources && !keeps_order)
+      split = plan_split<A>(context, mapping, tile().threads());
     split.pack_size = kCount;
     const RowTiles tiles = tile();
     launch<gather_kernel<T, kCount, Op, Map>>(context, tiles.shape(), mapping, tiles, split, op,
