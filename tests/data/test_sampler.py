@@ -1,3 +1,7 @@
+import copy
+import pickle
+from itertools import combinations
+
 import numpy as np
 import pytest
 import torch
@@ -103,3 +107,87 @@ def test_torchrun_sets_the_rank_before_there_is_a_group(monkeypatch):
 def test_bad_arguments(sizes, options, message):
     with pytest.raises(ValueError, match=message):
         PixelBudgetSampler(sizes, **{"max_pixels": 9, **options})
+
+
+def epochs_of(sizes, budget, ranks, count, **options):
+    """For each epoch, each rank's batches."""
+    samplers = [
+        PixelBudgetSampler(sizes, budget, num_replicas=ranks, rank=rank, **options)
+        for rank in range(ranks)
+    ]
+    length = len(samplers[0])
+    for epoch in range(count):
+        for sampler in samplers:
+            sampler.set_epoch(epoch)
+        batches = [list(sampler) for sampler in samplers]
+        assert {len(each) for each in (*samplers, *batches)} == {length}
+        yield batches
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_every_epoch_is_as_long_and_keeps_the_budget(drop_last):
+    random = np.random.default_rng(1)
+    for seed in range(150):
+        kinds = random.integers(1, 20, (random.choice([2, 3, 100]), 2))
+        sizes = random.choice(kinds, random.integers(1, 80))
+        budget, ranks = int(random.integers(1, 700)), int(random.integers(1, 5))
+        for batches in epochs_of(sizes, budget, ranks, 6, seed=seed, drop_last=drop_last):
+            lengths = np.array([[len(batch) for batch in own] for own in batches])
+            assert (lengths >= 1).all()
+            assert ((pixels(sizes, batches) <= budget) | (lengths == 1)).all()
+            seen = indices(batches)
+            assert len(set(seen)) == len(seen) or (lengths.max() == 1 and not drop_last)
+            assert set(seen) == set(range(len(sizes))) or (drop_last and ranks > 1)
+
+
+def test_a_length_that_few_orders_reach():
+    # Only pairs that add up to the budget fill 12 batches, and seed 0 happens to draw them.
+    widths = np.empty(24, int)
+    drawn = np.random.default_rng([0, 0]).permutation(24)
+    widths[drawn] = [width for small in range(30, 42) for width in (small, 100 - small)]
+    sizes = np.stack([np.ones(24, int), widths], 1)
+    epochs = list(epochs_of(sizes, 100, 1, 5))
+    assert all(pixels(sizes, batches).tolist() == [[100] * 12] for batches in epochs)
+    assert len(set(map(repr, epochs))) == 5
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_later_epochs_are_as_full_and_as_mixed(ranks):
+    sizes = np.random.default_rng(0).integers(100, 500, (20000, 2))
+    met = set()
+    for batches in epochs_of(sizes, 600_000, ranks, 6):
+        assert np.percentile(pixels(sizes, batches), 1) > 0.6 * 600_000
+        pairs = {pair for own in batches for b in own for pair in combinations(sorted(b), 2)}
+        assert len(pairs & met) < 0.01 * len(pairs)
+        met |= pairs
+
+
+def test_an_epoch_does_not_depend_on_those_before_it():
+    sizes = np.random.default_rng(0).integers(1, 20, (200, 2))
+    for epoch, (batches,) in enumerate(epochs_of(sizes, 500, 1, 8)):
+        resumed = PixelBudgetSampler(sizes, 500)
+        resumed.set_epoch(epoch)
+        resumed = pickle.loads(pickle.dumps(resumed))
+        started = iter(resumed)
+        resumed.set_epoch(99)
+        assert list(started) == batches
+
+
+def test_the_inner_sampler_follows_copies_and_can_be_assigned():
+    original = PixelBudgetSampler([(1, 1)], 1)
+    original.sampler.set_epoch(1)
+    twin = copy.copy(original)
+    twin.sampler.set_epoch(2)
+    assert (original.epoch, twin.epoch) == (1, 2)
+    twin.sampler = original
+    assert twin.sampler is original
+
+
+def test_a_sampler_made_before_the_group_warns(monkeypatch):
+    early = PixelBudgetSampler([(1, 1)] * 2, 1, shuffle=False)
+    whole = PixelBudgetSampler([(1, 1)] * 2, 1, shuffle=False, num_replicas=1)
+    for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    with pytest.warns(UserWarning, match="torchragged.*init_process_group") as caught:
+        assert list(early) == list(whole) == [[0], [1]]
+    assert len(caught) == 1

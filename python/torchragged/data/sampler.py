@@ -4,6 +4,7 @@ import bisect
 import heapq
 import itertools
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,9 +14,19 @@ import torch.distributed as dist
 from torch.utils.data import Sampler
 
 from torchragged._C import MAX_SIDE
+from torchragged.data.trainers import accelerate_divides, under_lightning
 
-# To give every rank a last step, this many steps at the end of an epoch are cut a little smaller.
+# For each step that an epoch lacks, this many steps at its end are cut a little smaller.
 _STEPS_THAT_YIELD = 8
+# How many orders an epoch tries before it takes the batches of the epoch that set the length.
+_SHUFFLES = 16
+
+
+class _Itself:
+    """An attribute that is its owner, unless it is assigned."""
+
+    def __get__(self, owner: Any, kind: type | None = None) -> Any:
+        return owner
 
 
 class PixelBudgetSampler(Sampler[list[int]]):
@@ -24,8 +35,11 @@ class PixelBudgetSampler(Sampler[list[int]]):
     An image over the budget goes alone. `num_replicas` and `rank` default to those of the process
     group, and all ranks take equally many steps: batches are cut smaller to that end, or with
     `drop_last` those left over are dropped. Call `set_epoch` before each epoch for a new order;
-    `len` is that of the current epoch.
+    `len` is the same in all epochs.
     """
+
+    # Lightning and Accelerate call `batch_sampler.sampler.set_epoch`.
+    sampler = _Itself()
 
     def __init__(
         self,
@@ -50,18 +64,98 @@ class PixelBudgetSampler(Sampler[list[int]]):
         if not 0 <= self.rank < self.num_replicas:
             raise ValueError(f"rank {self.rank} is not one of {self.num_replicas} replicas")
         self._shuffle, self._seed, self._drop_last = shuffle, seed, drop_last
+        self._default_place = (own_rank, world_size) if num_replicas is rank is None else None
         self.epoch = 0
+        self._counted_epoch = 0  # Every epoch takes as many steps as this one.
+        self._count: int | None = None
         self._planned: tuple[int, np.ndarray, np.ndarray] | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of version 0.1.0 keeps its ranks, and the batches of the epoch that it was in.
+        added = {"_default_place": None, "_counted_epoch": state["epoch"], "_count": None}
+        vars(self).update(added | state)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return len(self._plan()[1])
+        self._join_lightning()
+        return self._steps()
 
     def __iter__(self) -> Iterator[list[int]]:
-        order, spans = self._plan()
-        return (order[start:stop].tolist() for start, stop in spans)
+        self._join_lightning()
+        self._check_ranks()
+        # On resuming, Lightning makes the iterator first and sets the epoch afterwards.
+        return self._batches(None if under_lightning() else self._plan())
+
+    def _batches(self, plan: tuple[np.ndarray, np.ndarray] | None) -> Iterator[list[int]]:
+        order, spans = plan or self._plan()
+        for start, stop in spans:
+            yield order[start:stop].tolist()
+
+    def _predates_group(self) -> bool:
+        place = self.rank, self.num_replicas
+        return self._default_place == place and _has_group() and _place_in_job() != place
+
+    def _join_lightning(self) -> None:
+        """Lightning starts its processes after a script has made its loaders."""
+        if self._predates_group() and under_lightning():
+            self.rank, self.num_replicas = self._default_place = _place_in_job()
+            self._planned = None
+
+    def _check_ranks(self) -> None:
+        if accelerate_divides():
+            if self.num_replicas > 1:
+                raise RuntimeError(
+                    f"PixelBudgetSampler divides the images among {self.num_replicas} ranks, and "
+                    "Accelerate divides each share again, so images would go unseen. Pass "
+                    "num_replicas=1 to the sampler, or leave its loader out of `prepare`"
+                )
+        elif self._predates_group():
+            warnings.warn(
+                f"torchragged: this PixelBudgetSampler acts as rank {self.rank} of "
+                f"{self.num_replicas}, since it was made outside the present process group. Make "
+                "it after init_process_group, or pass num_replicas=1 to give each rank all images",
+                stacklevel=3,
+            )
+
+    def _steps(self) -> int:
+        if self._count is None:
+            self._count = len(self._cuts(self._counted_order())) - 1
+        ranks = self.num_replicas
+        return self._count // ranks if self._drop_last else -(-self._count // ranks)
+
+    def _random(self, epoch: int) -> np.random.Generator:
+        return np.random.default_rng([self._seed % 2**64, epoch % 2**64])
+
+    def _order(self, random: np.random.Generator) -> np.ndarray:
+        if not self._shuffle:
+            return np.arange(len(self._areas))
+        order = random.permutation(len(self._areas))
+        # Among the others, each image over the budget would cut a batch short.
+        return order[np.argsort(self._areas[order] <= self._budget, kind="stable")]
+
+    def _counted_order(self) -> np.ndarray:
+        return self._order(self._random(self._counted_epoch))
+
+    def _cuts(self, order: np.ndarray) -> list[int]:
+        return _cut(_pixels_before(self._areas[order]), self._budget)
+
+    def _fitting_order(self, random: np.random.Generator, most: int) -> np.ndarray:
+        """An order that makes `most` batches or fewer. As little of its end as need be is packed."""
+        for _ in range(_SHUFFLES):
+            order = self._order(random)
+            cuts = self._cuts(order)
+            kept = len(cuts) - 1
+            if kept <= most:
+                return order
+            while kept:
+                kept = max(2 * kept - len(cuts), 0)
+                head, tail = np.split(order, [cuts[kept]])
+                packed = _pack(self._areas[tail].tolist(), self._budget)
+                if kept + len(packed) <= most:
+                    return np.concatenate([head, tail[np.concatenate(packed)]])
+        return self._counted_order()
 
     def _plan(self) -> tuple[np.ndarray, np.ndarray]:
         """The images in this epoch's order, and the start and stop of this rank's batches in it."""
@@ -71,20 +165,17 @@ class PixelBudgetSampler(Sampler[list[int]]):
         return self._planned[1:]
 
     def _make_plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        random = np.random.default_rng([self._seed % 2**64, epoch % 2**64])
-        order, ranks = np.arange(len(self._areas)), self.num_replicas
-        if self._shuffle:
-            order = random.permutation(order)
-            # Among the others, each image over the budget would cut a batch short.
-            order = order[np.argsort(self._areas[order] <= self._budget, kind="stable")]
-        before = np.concatenate([[0], self._areas[order].cumsum()])
+        random, ranks = self._random(epoch), self.num_replicas
+        wanted = self._steps() * ranks
+        order = self._fitting_order(random, wanted + (ranks - 1 if self._drop_last else 0))
+        before = _pixels_before(self._areas[order])
         cuts = _cut(before, self._budget)
-        if not self._drop_last:
-            cuts = _add_cuts(before, cuts, self._budget, ranks)
+        if len(cuts) - 1 < wanted or (ranks > 1 and not self._drop_last):
+            cuts = _add_cuts(before, cuts, self._budget, ranks, wanted)
         spans = np.stack([cuts[:-1], cuts[1:]], 1)
         pixels = np.diff(before[cuts])
         if self._drop_last:
-            chosen = np.arange(len(spans) // ranks * ranks)
+            chosen = np.arange(wanted)
         else:  # If every batch is one image and some ranks still lack one, the smallest repeat.
             repeats = np.resize(np.argsort(pixels, kind="stable"), -len(spans) % ranks)
             chosen = np.concatenate([np.arange(len(spans)), repeats])
@@ -110,11 +201,19 @@ def _areas(image_sizes: Any) -> np.ndarray:
     return sizes.prod(1, dtype=np.int64)
 
 
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def _place_in_job() -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
+    if _has_group():
         return dist.get_rank(), dist.get_world_size()
     # Under torchrun, before the group exists, each rank would otherwise take all the data.
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def _pixels_before(areas: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], areas.cumsum()])
 
 
 def _cut(before: np.ndarray, budget: int) -> list[int]:
@@ -126,12 +225,28 @@ def _cut(before: np.ndarray, budget: int) -> list[int]:
     return cuts
 
 
-def _add_cuts(before: np.ndarray, cuts: list[int], budget: int, ranks: int) -> list[int]:
-    """Makes the number of batches a multiple of `ranks`, as far as there are images for that."""
-    if ranks == 1:
-        return cuts
-    wanted = -(-(len(cuts) - 1) // ranks) * ranks
-    kept = max(wanted - _STEPS_THAT_YIELD * ranks, 0)
+def _pack(areas: list[int], budget: int) -> list[list[int]]:
+    """Puts each image into the fullest batch that has room for it."""
+    batches: list[list[int]] = []
+    rooms: list[tuple[int, int]] = []
+    for image, area in enumerate(areas):
+        place = bisect.bisect_left(rooms, (area, 0))
+        if place < len(rooms):
+            room, batch = rooms.pop(place)
+        else:
+            room, batch = budget, len(batches)
+            batches.append([])
+        batches[batch].append(image)
+        bisect.insort(rooms, (room - area, batch))
+    return batches
+
+
+def _add_cuts(
+    before: np.ndarray, cuts: list[int], budget: int, ranks: int, wanted: int
+) -> list[int]:
+    """Brings the number of batches up to `wanted`, as far as there are images for that."""
+    lacking_steps = max(-((len(cuts) - 1 - wanted) // ranks), 1)
+    kept = max(wanted - _STEPS_THAT_YIELD * lacking_steps * ranks, 0)
     tail = before[cuts[kept] :]
     smallest_budget = bisect.bisect_left(
         range(budget), True, key=lambda trial: kept + len(_cut(tail, trial)) - 1 <= wanted
