@@ -142,6 +142,16 @@ def test_bad_files_are_named_or_skipped(tmp_path, monkeypatch):
     assert all(any(name in str(warning.message) for warning in caught) for name in bad)
 
 
+def test_a_folder_pickled_by_release_0_1_0(tmp_path):
+    path = save(tmp_path / "a.png", Image.new("L", (8, 4), 77))
+    state = {"transform": None, "classes": [], "paths": [str(path)], "labels": [-1]}
+    state |= {"_max_side": 4, "_return_paths": False, "_skip": False}
+    folder = ImageFolder.__new__(ImageFolder)
+    vars(folder).update(state)
+    assert folder.image_sizes.tolist() == [[2, 4]]
+    assert torch.equal(folder[0][0], torch.full((3, 2, 4), 77, dtype=torch.uint8))
+
+
 def test_no_images(tmp_path):
     with pytest.raises(FileNotFoundError, match="no readable image"):
         ImageFolder(tmp_path)

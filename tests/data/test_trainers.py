@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from data import trainer_runs as runs
 
+from data import trainer_runs as runs
 from torchragged import PixelBudgetSampler
 
 EVERY_IMAGE = list(range(len(runs.SIZES)))

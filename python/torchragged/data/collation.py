@@ -98,7 +98,7 @@ class Collate:
         kept = [sample for sample in samples if sample is not None]
         if len(kept) < len(samples):
             message = f"collate dropped {len(samples) - len(kept)} of {len(samples)} samples"
-            warnings.warn(f"{message} that were None", stacklevel=2)
+            warnings.warn(f"{message} that were None (torchragged)", stacklevel=2)
         if not kept:
             return None
         columns: list[_Column] = []

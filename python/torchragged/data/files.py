@@ -1,4 +1,4 @@
-"""Reading image files, through Pillow."""
+"""Reading image files, and folders of them."""
 
 import functools
 import os
@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from torchragged._extras import require
-from torchragged.data.sources import from_pil, without_palette
+from torchragged.data import bands, tiff
+from torchragged.data.sources import from_array, from_pil, without_palette
 
 FilePath = str | os.PathLike[str]
 
@@ -35,33 +36,38 @@ _TURNS = {
 }
 
 
-def read_image(path: FilePath, *, max_side: int | None = None) -> Tensor:
+def read_image(path: FilePath, *, max_side: int | None = None, as_stored: bool = False) -> Tensor:
     """Decodes a file to upright uint8 RGB, `[3, H, W]`, shrunk if a side exceeds `max_side`.
 
-    A file that is damaged, oversized or no image raises an OSError that names it.
+    `as_stored` keeps the file's own bands, dtype and values, as `[C, H, W]`. A file that is
+    damaged, oversized or no image raises an OSError that names it.
     """
     _check_side(max_side)
-    with _opened(path) as (image, orientation):
-        size, region = _shrunk(image.size, max_side), None
-        if size != image.size:
-            # A JPEG decodes at a fraction of its size; twice the target keeps the quality.
-            _, region = image.draft(None, (2 * size[0], 2 * size[1])) or (None, None)
-        image = _as_rgb(image)
-        if size != image.size:
-            image = image.resize(size, _pillow().Resampling.BICUBIC, region)
-        if orientation in _TURNS:
-            image = image.transpose(_pillow().Transpose[_TURNS[orientation]])
-        return from_pil(image).permute(2, 0, 1)
+    with _opened(path) as file:
+        image, orientation = _header(file, as_stored, decode=True)
+        size = _shrunk(image.size, max_side)
+        if as_stored:
+            pixels = _read_stored(image, file, size, orientation)
+            partial = image.pages_left_out if isinstance(image, tiff.Tiff) else None
+        else:
+            pixels = _read_rgb(image, size, orientation)
+            partial = tiff.bands_left_out(image) if image.format == "TIFF" else None
+    if partial:
+        warnings.warn(f"torchragged reads {os.fspath(path)!r} in part: {partial}", stacklevel=2)
+    return pixels.permute(2, 0, 1)
 
 
 class ImageFolder(Dataset[Any]):
     """The images of a flat folder, or of a folder for each class, as `(image, label)`.
 
-    Images are as `read_image` gives them, then passed through `transform`. Labels index `classes`,
-    and are -1 in a flat folder. `by_class` settles which kind a folder is. `return_paths` adds each
-    file's path to its sample. With `skip_unreadable`, a bad file gives a warning and is left out,
-    or its sample is None, which `collate` drops, if only decoding shows the damage.
+    Images are as `read_image` gives them with `max_side` and `as_stored`, then passed through
+    `transform`. Labels index `classes`, and are -1 in a flat folder. `by_class` settles which kind
+    a folder is. `return_paths` adds each file's path to its sample. With `skip_unreadable`, a bad
+    file gives a warning and is left out, or its sample is None, which `collate` drops, if only
+    decoding shows the damage.
     """
+
+    _as_stored = False  # For pickles of version 0.1.0.
 
     def __init__(
         self,
@@ -69,12 +75,13 @@ class ImageFolder(Dataset[Any]):
         *,
         transform: Callable[[Tensor], Any] | None = None,
         max_side: int | None = None,
+        as_stored: bool = False,
         by_class: bool | None = None,
         return_paths: bool = False,
         skip_unreadable: bool = False,
     ) -> None:
         _check_side(max_side)
-        self.transform = transform
+        self.transform, self._as_stored = transform, as_stored
         self._max_side, self._return_paths, self._skip = max_side, return_paths, skip_unreadable
         root = os.path.expanduser(root)
         self.classes, found = _list_folder(root, by_class)
@@ -99,14 +106,16 @@ class ImageFolder(Dataset[Any]):
 
     def __getitem__(self, index: int) -> tuple[Any, ...] | None:
         path = self.paths[index]
-        image = self._attempt(functools.partial(read_image, max_side=self._max_side), path)
+        read = functools.partial(read_image, max_side=self._max_side, as_stored=self._as_stored)
+        image = self._attempt(read, path)
         if image is None:
             return None
         sample = image if self.transform is None else self.transform(image), self.labels[index]
         return (*sample, path) if self._return_paths else sample
 
     def _read_size(self, path: str) -> tuple[int, int]:
-        with _opened(path) as (image, orientation):
+        with _opened(path) as file:
+            image, orientation = _header(file, self._as_stored, decode=False)
             width, height = _shrunk(image.size, self._max_side)
         return (width, height) if orientation in (5, 6, 7, 8) else (height, width)
 
@@ -116,7 +125,7 @@ class ImageFolder(Dataset[Any]):
         except OSError as error:
             if not self._skip:
                 raise
-            warnings.warn(f"skipping a file: {error}", stacklevel=3)
+            warnings.warn(f"skipping a file: {error} (torchragged.ImageFolder)", stacklevel=3)
             return None
 
 
@@ -130,22 +139,33 @@ def _check_side(max_side: int | None) -> None:
 
 
 @contextmanager
-def _opened(path: FilePath) -> Iterator[tuple[Any, Any]]:
-    """An image whose header alone is read, and the EXIF orientation that is left to apply."""
+def _opened(path: FilePath) -> Iterator[IO[bytes]]:
+    """The file. Whatever goes wrong while it is read becomes an OSError that names it."""
     pillow, name = _pillow(), os.fspath(path)
     with open(name, "rb") as file:
         try:
-            with pillow.open(file) as image:
-                yield image, _orientation(image)
+            yield file
         except pillow.UnidentifiedImageError:
             raise OSError(f"cannot read {name!r}: it is in no format that Pillow knows") from None
         except Exception as error:  # Decoders raise errors of many types on damaged files.
             raise OSError(f"cannot read {name!r}: {error}") from error
 
 
+def _header(file: IO[bytes], as_stored: bool, decode: bool) -> tuple[Any, Any]:
+    """A Pillow image or a `Tiff`, and the EXIF orientation that is left to apply.
+
+    No pixels are read unless `decode` allows it.
+    """
+    if not tiff.is_tiff(file):
+        image = _pillow().open(file)
+        return image, _orientation(image)
+    if not as_stored and (image := tiff.open_with_pillow(file, decode)) is not None:
+        return image, None  # Pillow turns these itself.
+    image = tiff.Tiff(file, as_stored)
+    return image, image.orientation
+
+
 def _orientation(image: Any) -> Any:
-    if image.format == "TIFF":  # Pillow turns these itself.
-        return None
     try:
         # A PNG's own `getexif` decodes the pixels to look behind them, where viewers do not look.
         return _pillow().Image.getexif(image).get(_ORIENTATION_TAG)
@@ -160,16 +180,29 @@ def _shrunk(size: tuple[int, int], max_side: int | None) -> tuple[int, int]:
     return first, second
 
 
+def _read_stored(image: Any, file: IO[bytes], size: tuple[int, int], orientation: Any) -> Tensor:
+    pixels = image.bands() if isinstance(image, tiff.Tiff) else bands.stored_bands(image, file)
+    if size != image.size:
+        pixels = bands.resized(pixels, size[1], size[0])
+    return from_array(bands.upright(pixels, orientation)).contiguous()
+
+
+def _read_rgb(image: Any, size: tuple[int, int], orientation: Any) -> Tensor:
+    image, region = image.colours() if isinstance(image, tiff.Tiff) else image, None
+    if size != image.size:
+        # A JPEG decodes at a fraction of its size; twice the target keeps the quality.
+        _, region = image.draft(None, (2 * size[0], 2 * size[1])) or (None, None)
+    image = _as_rgb(image)
+    if size != image.size:
+        image = image.resize(size, _pillow().Resampling.BICUBIC, region)
+    if orientation in _TURNS:
+        image = image.transpose(_pillow().Transpose[_TURNS[orientation]])
+    return from_pil(image)
+
+
 def _as_rgb(image: Any) -> Any:
     if image.mode[0] in "IF":  # `convert` would clip these at 255.
-        pixels, white = np.asarray(image), 1 if image.mode == "F" else 65535
-        if not 0 <= pixels.min() <= pixels.max() <= white:
-            raise ValueError(
-                f"its values span {pixels.min()} to {pixels.max()}, where 0 to {white} would be "
-                "black to white. Read and scale it yourself; collate takes any dtype"
-            )
-        grey = np.rint(pixels * 255) if image.mode == "F" else pixels >> 8
-        image = _pillow().fromarray(grey.astype(np.uint8))
+        image = _pillow().fromarray(bands.to_bytes(np.asarray(image), 16))
     image = without_palette(image)
     return image if image.mode == "RGB" else image.convert("RGB")
 

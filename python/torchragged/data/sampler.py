@@ -142,7 +142,7 @@ class PixelBudgetSampler(Sampler[list[int]]):
         return _cut(_pixels_before(self._areas[order]), self._budget)
 
     def _fitting_order(self, random: np.random.Generator, most: int) -> np.ndarray:
-        """An order that makes `most` batches or fewer. As little of its end as need be is packed."""
+        """An order that makes at most `most` batches. Its end is packed more tightly if need be."""
         for _ in range(_SHUFFLES):
             order = self._order(random)
             cuts = self._cuts(order)
