@@ -125,10 +125,10 @@ class PixelBudgetSampler(Sampler[list[int]]):
         ranks = self.num_replicas
         return self._count // ranks if self._drop_last else -(-self._count // ranks)
 
-    def _random(self, epoch: int) -> np.random.Generator:
+    def _random(self, epoch: int) -> "np.random.Generator":
         return np.random.default_rng([self._seed % 2**64, epoch % 2**64])
 
-    def _order(self, random: np.random.Generator) -> np.ndarray:
+    def _order(self, random: "np.random.Generator") -> np.ndarray:
         if not self._shuffle:
             return np.arange(len(self._areas))
         order = random.permutation(len(self._areas))
@@ -141,7 +141,7 @@ class PixelBudgetSampler(Sampler[list[int]]):
     def _cuts(self, order: np.ndarray) -> list[int]:
         return _cut(_pixels_before(self._areas[order]), self._budget)
 
-    def _fitting_order(self, random: np.random.Generator, most: int) -> np.ndarray:
+    def _fitting_order(self, random: "np.random.Generator", most: int) -> np.ndarray:
         """An order that makes at most `most` batches. Its end is packed more tightly if need be."""
         for _ in range(_SHUFFLES):
             order = self._order(random)
