@@ -10,7 +10,7 @@ import timm
 import torch
 from PIL import Image
 
-from torchragged import _C, _backends
+from torchragged import _C, _backends, _machine
 from torchragged.__main__ import main
 from torchragged._compare import methods, report
 
@@ -35,13 +35,45 @@ def test_info():
     assert (_C.CUDA_BUILD or "not built") in output
 
 
-def test_info_lists_the_cards(monkeypatch, capsys):
-    card = SimpleNamespace(name="Card", major=8, minor=6, total_memory=24 << 30)
+def pretend_cards(monkeypatch, *majors):
+    cards = [SimpleNamespace(name="Card", major=m, minor=6, total_memory=24 << 30) for m in majors]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+
+
+def test_info_lists_the_cards(monkeypatch, capsys):
+    pretend_cards(monkeypatch, 8)
     assert main(["info"]) == 0
     assert "Card, sm_86, 24 GiB" in capsys.readouterr().out
+
+
+def test_the_default_device_is_the_first_card_that_can_serve(monkeypatch):
+    pretend_cards(monkeypatch, 7, 8, 9)
+    monkeypatch.setattr(_C, "CUDA_BUILD", "sm_80")
+    assert _machine.choose_device(None) == torch.device("cuda:1")
+
+
+@pytest.mark.parametrize(
+    ("major", "build", "cause"), [(7, "sm_80", "Ampere.*sm_76"), (8, "", "without CUDA kernels")]
+)
+def test_a_card_that_cannot_serve_is_explained(monkeypatch, capsys, major, build, cause):
+    pretend_cards(monkeypatch, major)
+    monkeypatch.setattr(_C, "CUDA_BUILD", build)
+    assert _machine.choose_device(None) == torch.device("cpu")
+    assert re.search(cause, capsys.readouterr().err)
+    with pytest.raises(ValueError, match=cause):
+        _machine.choose_device("cuda")
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_only_a_terminal_gets_a_progress_bar(monkeypatch, capsys, terminal):
+    for stream in sys.stdout, sys.stderr:
+        monkeypatch.setattr(stream, "isatty", lambda: terminal)
+    assert main(["compare", *QUICK, "--max-side", "32"]) == 0
+    output, errors = capsys.readouterr()
+    assert f"on cpu ({_backends.instruction_set()} kernels)" in output
+    assert "photo/s" in errors if terminal else errors == "" and "\r" not in output
 
 
 def test_the_sample_photos(capsys):

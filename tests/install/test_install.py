@@ -122,6 +122,7 @@ def test_from_source(source, isolation, build, sources, variables, base, folder)
         options.append("--no-build-isolation")
     log = environment.install(*options, sources[source], env=variables[build])
     assert ("building for the CPU only" in " ".join(log.split())) == (build == "no nvcc")
+    assert "CMake Warning" not in log
     environment.check_commands(build)
 
 
@@ -134,6 +135,7 @@ def test_one_wheel_under_the_newest_torch(wheels, base, folder):
 def test_one_wheel_and_a_build_under_the_oldest_torch(wheels, sources, variables, folder):
     environment = Environment(folder)
     environment.install("torch==2.11.0", "torchvision", "pytest", wheels["nvcc"])
+    assert "checks passed" in environment.python("-m", "torchragged", "check")
     environment.check_ops("tests/compile")
     environment.install(*BUILD_TOOLS)
     options = "--no-build-isolation", "--no-cache-dir", "--no-deps", "--force-reinstall"

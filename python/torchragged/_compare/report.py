@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from torchragged import _C
+from torchragged import _machine
 from torchragged._batch import RaggedBatch
 from torchragged._compare.methods import BATCH_PIXELS, METHODS, Model, padded_groups
 from torchragged._extras import require
@@ -81,7 +81,7 @@ def compare(
 ) -> None:
     timm, tqdm = require("timm", "demo"), require("tqdm", "demo").tqdm
     require("PIL", "demo")
-    target = _choose_device(device)
+    target = _machine.choose_device(device)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: tqdm.write(
             plain_text(f"warning: {message}", sys.stderr), sys.stderr
@@ -90,10 +90,12 @@ def compare(
         root, loader = _photos(folder, max_side)
         network, normalize, name_of = _load(timm, model, pretrained, target)
         weights = "pretrained" if pretrained else "random"
-        print(f"{model} with {weights} weights on {target}; sides limited to {max_side}\n")
+        place = _machine.describe(target)
+        print(f"{model} with {weights} weights on {place}; sides limited to {max_side}\n")
         print(_ROW.format("photo", "size", "ragged", "padded"))
         totals = _Totals()
-        with tqdm(total=len(loader.dataset), unit="photo", leave=False) as bar:  # type: ignore[arg-type]
+        count, watched = len(loader.dataset), sys.stdout.isatty() and sys.stderr.isatty()  # type: ignore[arg-type]
+        with tqdm(total=count, unit="photo", leave=False, disable=not watched) as bar:
             for images, _, paths in filter(None, loader):
                 batch = normalize(images.to(target, non_blocking=True))
                 logits = _run_methods(network, batch, paths, totals)
@@ -107,17 +109,6 @@ def compare(
     if totals.photos == 0:
         raise OSError(f"none of the photos in {root!r} could be read")
     totals.print()
-
-
-def _choose_device(name: str | None) -> torch.device:
-    if name is None:
-        name = "cuda" if _C.CUDA_BUILD and torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"--device {name}: torchragged runs on cpu and cuda")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"--device {name}: torch sees {torch.cuda.device_count()} GPUs")
-    return device
 
 
 def _photos(folder: str | None, max_side: int) -> tuple[str, DataLoader[Any]]:

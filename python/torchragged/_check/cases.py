@@ -1,0 +1,238 @@
+"""The table of what `check` runs. A new kernel adds a case here, or a family of them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchragged import _C
+from torchragged._check.oracle import PRECISIONS, Case
+from torchragged.nn import Normalize, functional
+from torchragged.nn.fusion import fuse
+
+_WITHOUT_TF32 = tuple(name for name in PRECISIONS if name != "tf32")
+_CONV_SIZES = (9, 11), (1, 1), (16, 7), (2, 21), (4, 4)
+_MANY_CHUNKS = (150, 141), (2, 3), (31, 17)
+
+
+@dataclass(frozen=True)
+class Family:
+    cases: list[Case]
+    precisions: tuple[str, ...] = _WITHOUT_TF32
+    runs_on: Callable[[torch.device], bool] = lambda device: True
+    options: dict[str, int] = field(default_factory=dict)  # For `_backends.options`.
+
+    def precisions_on(self, device: torch.device) -> list[str]:
+        return [name for name in self.precisions if name != "tf32" or device.type == "cuda"]
+
+
+def _is_card(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _has_wgmma(device: torch.device) -> bool:
+    built = _is_card(device) and "sm_90a" in _C.CUDA_BUILD
+    return built and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def conv(inputs: int, outputs: int, kernel: int, **options: int) -> Case:
+    settings = "".join(f", {name} {value}" for name, value in options.items())
+    padding = kernel // 2 * options.get("dilation", 1)
+    return Case(
+        f"{kernel}x{kernel} from {inputs} to {outputs} channels{settings}",
+        partial(F.conv2d, padding=padding, **options),
+        inputs,
+        ((outputs, inputs // options.get("groups", 1), kernel, kernel), (outputs,)),
+        _CONV_SIZES,
+    )
+
+
+def _large(case: Case, pixels: int) -> Case:
+    """With so many input pixels that a card chooses the tiles of a real batch."""
+    sizes = (7, 9), (5, 4), (12, 8)
+    copies = pixels // sum(map(math.prod, sizes))
+    return replace(case, name=f"{case.name}, {pixels} pixels", sizes=sizes, copies=copies)
+
+
+def _wide_and_narrow(name: str, function: Callable[..., Tensor], **fields: Any) -> list[Case]:
+    """Kernels move 16 bytes at a time if the channels allow it, and otherwise one element."""
+    return [Case(f"{name}, {count} channels", function, count, **fields) for count in (16, 3)]
+
+
+def _transposed(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.conv_transpose2d(x, weight, bias, stride=2, padding=1)
+
+
+def _epilogue(activation: str, backward: bool) -> Case:
+    return replace(
+        conv(16, 16, 3),
+        name=f"residual and {activation}",
+        function=lambda x, w, b: functional.conv2d(
+            x, w, b, 1, 1, residual=x, activation=activation
+        ),
+        reference=lambda x, w, b: getattr(F, activation)(F.conv2d(x, w, b, 1, 1) + x),
+        backward=backward,
+    )
+
+
+def _fused_average(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    layer = nn.Conv2d(weight.shape[1], weight.shape[0], 1, device="meta")
+    layer.weight, layer.bias = nn.Parameter(weight), nn.Parameter(bias)
+    return fuse(nn.Sequential(layer, nn.ReLU(), nn.AdaptiveAvgPool2d(1)))(x)
+
+
+_FUSED_AVERAGE = replace(
+    conv(16, 40, 1),
+    name="relu and global average",
+    function=_fused_average,
+    reference=lambda x, w, b: F.conv2d(x, w, b).relu().mean((2, 3), keepdim=True),
+    backward=False,
+)
+
+
+def _group_norm(channels: int, groups: int, activation: str) -> Case:
+    return Case(
+        f"{groups} groups of {channels // groups} channels, and {activation}",
+        lambda x, w, b: functional.sample_norm(x, groups, w, b, activation=activation),
+        channels,
+        ((channels,),) * 2,
+        reference=lambda x, w, b: getattr(F, activation)(F.group_norm(x, groups, w, b)),
+    )
+
+
+def _batch_norm(channels: int, **fields: Any) -> Case:
+    def function(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.batch_norm(x, None, None, weight, bias, training=True)
+
+    name, parameters = f"batch norm, {channels} channels", ((channels,),) * 2
+    return Case(name, function, channels, parameters, spans_batch=True, **fields)
+
+
+def _running_statistics(x: Tensor) -> Tensor:
+    mean, variance = (torch.ones(x.shape[1], dtype=x.dtype, device=x.device) for _ in range(2))
+    F.batch_norm(x, mean, variance, training=True, momentum=0.75)
+    return torch.cat([mean, variance])[None]
+
+
+def _masked_mean(x: Tensor) -> Tensor:
+    return functional.global_avg_pool2d(x, x[:, :1].detach().abs())
+
+
+def _weighted_mean(x: Tensor) -> Tensor:
+    weights = x[:, :1].detach().abs()
+    return (x * weights).sum((2, 3)) / weights.sum((2, 3))
+
+
+def _as_bytes(x: Tensor) -> Tensor:
+    return (x.abs() * 32).to(torch.uint8)
+
+
+def _normalize(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return Normalize(0.25, 0.5, dtype=dtype)(x)
+
+
+def _resize(mode: str, scale: float) -> list[Case]:
+    return _wide_and_narrow(mode, partial(F.interpolate, scale_factor=scale, mode=mode))
+
+
+# Between them, these launch every tile that a ResNet-50 step does on 132 multiprocessors.
+_RESNET_LAYERS = [
+    _large(conv(3, 64, 7, stride=2), 200_000),
+    _large(conv(64, 64, 1), 8_400),
+    _large(conv(64, 64, 1), 16_800),
+    _large(conv(64, 64, 3), 67_500),
+    _large(conv(64, 256, 1), 33_700),
+    _large(conv(256, 64, 1), 33_700),
+    _large(conv(128, 128, 3, stride=2), 50_000),
+    _large(conv(256, 256, 3), 16_800),
+    _large(conv(256, 1024, 1), 12_500),
+    _large(conv(1024, 256, 1), 8_400),
+    _large(conv(512, 512, 3), 3_100),
+    _large(conv(512, 2048, 1), 800),
+]
+
+# fmt: off
+FAMILIES = {
+    "convolution": Family([
+        conv(32, 32, 3),
+        conv(24, 72, 1),
+        conv(16, 24, 3, stride=2),
+        conv(16, 32, 3, groups=2, dilation=2),
+        conv(11, 13, 3),
+        replace(conv(10, 16, 5), channels_last=False),
+        Case("transposed", _transposed, 16, ((16, 12, 4, 4), (12,)), _CONV_SIZES),
+    ], tuple(PRECISIONS)),
+    "few channels": Family([
+        conv(3, 64, 7, stride=2),
+        replace(conv(3, 16, 3), channels_last=False),
+        conv(32, 2, 3),
+    ], tuple(PRECISIONS)),
+    "depthwise": Family([
+        conv(16, 16, 3, groups=16),
+        conv(24, 24, 5, groups=24, stride=2),
+        conv(8, 8, 7, groups=8),
+        conv(3, 6, 3, groups=3),
+    ]),
+    "fused convolution": Family([
+        _epilogue("sigmoid", backward=True),
+        *(_epilogue(name, backward=False) for name in "relu relu6 silu gelu hardswish".split()),
+        _FUSED_AVERAGE,
+    ], tuple(PRECISIONS)),
+    "large tiles": Family(_RESNET_LAYERS, tuple(PRECISIONS), _is_card, {"wgmma": 0}),
+    "wgmma": Family(_RESNET_LAYERS[1:], ("float16", "bfloat16"), _has_wgmma, {"wgmma": 1}),
+    "pooling": Family([
+        *_wide_and_narrow("maximum", lambda x: F.max_pool2d(x, 3, 2, 1)),
+        *_wide_and_narrow("average", lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True)),
+        *_wide_and_narrow("adaptive maximum", lambda x: F.adaptive_max_pool2d(x, (2, 3))),
+        Case("large windows", lambda x: F.adaptive_avg_pool2d(x, (1, 2)), 8, sizes=_MANY_CHUNKS),
+    ]),
+    "norms": Family([
+        _group_norm(16, 4, "silu"),
+        _group_norm(3, 3, "gelu"),
+        _batch_norm(64),
+        _batch_norm(3, sizes=_MANY_CHUNKS),
+        Case("running statistics", _running_statistics, backward=False, spans_batch=True),
+    ]),
+    "reductions": Family([
+        *_wide_and_narrow("mean", lambda x: x.mean((2, 3))),
+        *_wide_and_narrow("variance", lambda x: x.var((2, 3))),
+        *_wide_and_narrow("maximum", lambda x: F.adaptive_max_pool2d(x, 1)),
+        *_wide_and_narrow("masked mean", _masked_mean, reference=_weighted_mean),
+        *_wide_and_narrow("scale by image", lambda x: x * x.mean((2, 3), keepdim=True)),
+        Case("sum of a large image", lambda x: x.sum((2, 3)), 8, sizes=_MANY_CHUNKS),
+    ]),
+    "resizing": Family([
+        *_resize("nearest", 2),
+        *_resize("bilinear", 1.5),
+        *_resize("bicubic", 0.75),
+    ]),
+    "moving pixels": Family([
+        *_wide_and_narrow("pad", lambda x: F.pad(x, (1, 2, 0, 3), value=0.5)),
+        *_wide_and_narrow("reflect", lambda x: F.pad(x, (2, 1, 1, 0), "reflect")),
+        *_wide_and_narrow("slice and flip", lambda x: x[..., 1:, ::2].flip(3)),
+        Case("flip bytes", lambda x: _as_bytes(x).flip(2).to(x.dtype), 3, backward=False),
+        Case("pixel shuffle, 32 channels", lambda x: F.pixel_shuffle(x, 2), 32),
+        Case("pixel shuffle, 27 channels", lambda x: F.pixel_shuffle(x, 3), 27),
+    ]),
+    "Normalize": Family([
+        Case("floats", lambda x: _normalize(x, x.dtype), 3, reference=lambda x: 2 * x - 0.5),
+        Case("bytes", lambda x: _normalize(_as_bytes(x), x.dtype), 3, backward=False,
+             reference=lambda x: _as_bytes(x).double() / 127.5 - 0.5),
+    ]),
+}
+# fmt: on
+
+# What is timed, and the side of a square image that reaches such a layer in a ResNet-50.
+TIMED = [
+    (conv(3, 64, 7, stride=2), 224),
+    (conv(64, 64, 3), 56),
+    (conv(256, 1024, 1), 14),
+    (conv(128, 128, 3, groups=128), 28),
+    (_batch_norm(256), 56),
+    (Case("max pooling, 64 channels", lambda x: F.max_pool2d(x, 3, 2, 1), 64), 112),
+]
