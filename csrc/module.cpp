@@ -2,31 +2,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <string>
-#include <vector>
-
 #include "common/geometry.h"
 #include "ops/backends.h"
-
-namespace {
-
-// The instruction sets that this processor can run, the best one last.
-std::vector<std::string> instruction_sets() {
-  std::vector<std::string> names{"baseline"};
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-      __builtin_cpu_supports("bmi2")) {
-    names.emplace_back("avx2");
-  }
-  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq")) {
-    names.emplace_back("avx512");
-  }
-#endif
-  return names;
-}
-
-}  // namespace
+#include "ops/instruction_sets.h"
 
 PYBIND11_MODULE(_C, module) {
   namespace tr = torchragged;
@@ -39,7 +17,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("MAX_IMAGES") = tr::kMaxImages;
   module.attr("MAX_SIDE") = tr::kMaxSide;
   module.attr("MAX_PIXELS") = tr::kMaxPixels;
-  module.def("instruction_sets", &instruction_sets);
+  module.def("instruction_sets", &tr::instruction_sets);
   module.def("set_backend", &tr::set_backend, pybind11::arg("cuda"), pybind11::arg("path"));
   module.def("set_option", &tr::set_option);
   module.def("table_uploads", &tr::table_uploads);
