@@ -38,13 +38,18 @@ target_compile_options(bindings PRIVATE -O0 -fPIC)
 target_link_libraries(_C PRIVATE bindings)
 
 if(TORCHRAGGED_CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE)  # nvcc may have been installed since the last build.
+  endif()
   include(CheckLanguage)
   check_language(CUDA)
 endif()
 if(TORCHRAGGED_CUDA AND CMAKE_CUDA_COMPILER)
   add_subdirectory(csrc/cuda)
+elseif(TORCHRAGGED_CUDA)
+  message(NOTICE "torchragged: found no nvcc: building for the CPU only")
 else()
-  message(WARNING "torchragged: no nvcc, or TORCHRAGGED_CUDA=0: building for the CPU only")
+  message(STATUS "torchragged: TORCHRAGGED_CUDA=0: building for the CPU only")
 endif()
 
 # Last, so that its many short files fill the cores while nvcc finishes.
