@@ -152,6 +152,7 @@ def build_for_card(capability):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 @pytest.mark.parametrize(
     "name",
     [*MMA, *LDMATRIX, "copies", "conversions"]

@@ -9,7 +9,7 @@ import torch
 from ops.test_conv import LAYERS
 from ops.test_conv_cuda import PASSES, Case
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.hardware]
 
 BUSY_CYCLES = 400_000_000  # About a fifth of a second.
 WIDTHS = itertools.count(100)

@@ -10,11 +10,13 @@ import ctypes
 import fcntl
 import functools
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from torchragged import _C, _backends
 
@@ -58,6 +60,19 @@ def emulated(**options):
         _backends.use_defaults()
 
 
+@contextmanager
+def as_h100():
+    """Gives the emulated card an H100's size, which no option can change, as on a card."""
+    size = {"emulator_multiprocessors": 132, "emulator_shared_bytes": 227 << 10}
+    set_option = _C.set_option
+
+    def set_other_option(name, value):
+        return size[name] if name in size else set_option(name, value)
+
+    with _backends.options(**size), mock.patch.object(_C, "set_option", set_other_option):
+        yield
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: str
@@ -84,6 +99,15 @@ def take_records(library):
     take.restype = ctypes.c_char_p
     rows = (line.split("\t") for line in take().decode().splitlines())
     return [Launch(kernel, *map(int, counts)) for kernel, *counts in rows]
+
+
+def kernel_names():
+    """Every kernel that the sources can launch, as `Launch.kernel` spells it."""
+    name_of = ctypes.CDLL(str(build())).emulator_kernel_name
+    name_of.restype = ctypes.c_char_p
+    # Each instance of start_kernel leaves its signature in the library.
+    signatures = re.findall(rb"start_kernel\([^\0]*kKernel = [^\0]*", build().read_bytes())
+    return {name_of(signature).decode() for signature in signatures}
 
 
 @contextmanager

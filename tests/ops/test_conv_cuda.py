@@ -18,6 +18,9 @@ on_emulator = pytest.mark.parametrize("backend", ["emulator"], indirect=True)
 on_hopper = pytest.mark.parametrize(
     "backend", ["emulator", pytest.param("cuda", marks=pytest.mark.hopper)], indirect=True
 )
+on_hardware = pytest.mark.parametrize(
+    "backend", ["emulator", pytest.param("cuda", marks=pytest.mark.hardware)], indirect=True
+)
 
 PRECISIONS = {
     "float16": torch.float16,
@@ -115,6 +118,17 @@ def test_weight_gradient_tile(backend, precision, tile):
         Case(WIDE, precision, backend.device).check("weight_grad")
     with _backends.options(cuda_weight_tile=tile):
         Case(replace(STRIDED, sizes=MANY * 3), precision, backend.device).check("weight_grad")
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16", "tf32"])
+@pytest.mark.parametrize(("tile", "weight_tile"), [(128064, 64128), (128032, 32064)])
+@on_cuda_kernels
+def test_stem_tile(backend, precision, tile, weight_tile):
+    """A large card gives small test images the narrow tiles, and ResNet's batches the wide ones."""
+    layer = Layer(3, 72, **same(7), stride=(2, 2), sizes=MIXED)
+    with _backends.options(cuda_tile=tile, cuda_weight_tile=weight_tile):
+        Case(layer, precision, backend.device).check("forward", "weight_grad")
+        Case(replace(layer, channels_last=True), precision, backend.device).check("forward")
 
 
 @each_tile(dict.fromkeys(["float16", "bfloat16"], WGMMA_TILES))
@@ -391,7 +405,7 @@ HUGE = {
 
 
 @pytest.mark.parametrize("name", HUGE)
-@on_cuda_kernels
+@on_hardware
 def test_offsets_beyond_32_bits(backend, name):
     """A small image after 2^31 elements of zeros. The emulator runs only the last blocks."""
     layer = replace(HUGE[name], sizes=((3, 5),))
@@ -414,7 +428,7 @@ def test_offsets_beyond_32_bits(backend, name):
 
 
 @pytest.mark.parametrize("name", ["dense", "depthwise"])
-@on_cuda_kernels
+@on_hardware
 def test_weight_gradient_reads_beyond_32_bits(backend, name):
     """Negative padding leaves only the last rows of a huge image."""
     small = Case(

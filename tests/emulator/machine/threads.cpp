@@ -116,6 +116,11 @@ std::string kernel_name(std::string signature) {
 
 }  // namespace
 
+TR_EXPORT const char* emulator_kernel_name(const char* signature) {
+  static std::string name;
+  return (name = kernel_name(signature)).c_str();
+}
+
 void stop(Site site, const std::string& message) {
   launch->error = std::string(site.file_name()) + ":" + std::to_string(site.line()) + ": " +
                   message + " (thread " + std::to_string(this_thread()) + ")";
