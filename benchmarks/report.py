@@ -88,11 +88,11 @@ def _print_row(cells: Iterable[str]) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def run_table(table: Table, match: str) -> Iterable[dict[str, Any]]:
+def run_table(table: Table, *matches: str) -> Iterable[dict[str, Any]]:
     """Measures and prints the rows that match. One that fails says so, and the others still run."""
     started = False
     for label, measure in table.cases:
-        if match.lower() not in f"{table.title}: {label}".lower():
+        if not any(match.lower() in f"{table.title}: {label}".lower() for match in matches):
             continue
         if not started:
             started = True

@@ -17,7 +17,7 @@ import torch
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from benchmarks import collate, fusion, host, memory, models, ops, scaling, threads
+from benchmarks import collate, fusion, host, memory, models, ops, scaling, steps, threads
 from benchmarks.report import run_table
 from benchmarks.settings import Settings
 from benchmarks.workloads import GENERATORS, Workload, generate, read_sizes
@@ -25,7 +25,7 @@ from torchragged import _backends
 
 PARTS = {
     part.__name__.removeprefix("benchmarks."): part.tables
-    for part in (ops, models, fusion, collate, threads, memory, host, scaling)
+    for part in (ops, models, fusion, collate, threads, memory, host, steps, scaling)
 }
 
 # Images a batch, and what their sides are divided by, so that two cores finish in minutes.
@@ -78,7 +78,13 @@ def _parser() -> argparse.ArgumentParser:
         help="lists with one HEIGHT WIDTH a line; photos.txt replaces the generator `photos`, and "
         "a new name becomes the first workload",
     )
-    add("--match", default="", metavar="TEXT", help="only rows whose `table: label` has this text")
+    add(
+        "--match",
+        nargs="+",
+        default=[""],
+        metavar="TEXT",
+        help="only rows whose `table: label` has one of these texts",
+    )
     add("--option", nargs="+", default=[], metavar="NAME=N", help="override a kernel's own choice")
     add("--json", type=Path, metavar="FILE", help="write every sample")
     add("--plot", type=Path, metavar="FILE", help="draw ResNet-18's rows")
@@ -135,7 +141,7 @@ def main(argv: Sequence[str]) -> int:
     with _backends.options(**options):
         for part in arguments.parts:
             for table in PARTS[part](settings):
-                for row in run_table(table, arguments.match):
+                for row in run_table(table, *arguments.match):
                     rows.append({"part": part, "finished_at": time.perf_counter() - start} | row)
                     if arguments.json:  # After every row, so that a run cut short keeps its rows.
                         arguments.json.write_text(json.dumps(results, indent=1))

@@ -23,6 +23,11 @@ class Settings:
         return self.device.type == "cuda"
 
     @property
+    def stand_in(self) -> bool:
+        """The device is tests/standin's, whose times are no card's."""
+        return self.cuda and hasattr(torch.cuda, "stand_in")
+
+    @property
     def quick(self) -> bool:
         return self.effort == "quick"
 
@@ -32,6 +37,7 @@ class Settings:
 
     def targets(self, cpu: dict[str, Choice], cuda: dict[str, Choice]) -> dict[str, Choice]:
         """Targets are set for float32 on a CPU and bfloat16 on a GPU, at the full batch sizes."""
-        if self.quick or self.dtype != (torch.bfloat16 if self.cuda else torch.float32):
+        dtype = torch.bfloat16 if self.cuda else torch.float32
+        if self.quick or self.stand_in or self.dtype != dtype:
             return {}
         return cuda if self.cuda else cpu
