@@ -1,95 +1,134 @@
 #!/bin/bash
 # Builds for the card in hand, then tests and times the kernels on it. Needs nvcc, cmake, ninja and a
-# Python with the packages that docs/cuda.md lists, but no network. That page describes the stages.
+# Python with the packages that docs/cuda.md lists, but no network. That page describes the stages
+# and the variables below.
 #
 #   benchmarks/gpu_check.sh [STAGE...]
-#
-# PYTHON names the interpreter, OUT the folder for the log, and BUDGET the seconds for the whole run.
 set -u -o pipefail
 cd "$(dirname "$0")/.." || exit 2
-PYTHON=${PYTHON:-python3} OUT=${OUT:-build/gpu_check} BUDGET=${BUDGET:-580}
-export PYTHON OUT PYTHONPATH=$PWD/python TORCHRAGGED_REQUIRE_GPU=1 PYTHONUNBUFFERED=1
+export PYTHON=${PYTHON:-python3} OUT=${OUT:-build/gpu_check} TREE=${TREE:-build/gpu_check_cmake}
+BUDGET=${BUDGET:-580} TEST_SECONDS=${TEST_SECONDS:-60} WORKERS=${WORKERS:-8}
+read -ra TIMING_OPTIONS <<<"${TIMING_OPTIONS:-}"
+export PYTHONPATH=$PWD/python TORCHRAGGED_REQUIRE_GPU=1 PYTHONUNBUFFERED=1
 
-# Each stage's most seconds, so that one that hangs leaves time for the others.
-# The rows that have a target come first, and the whole table gets what is left.
-STAGES=(build instructions tests targets wgmma sanitizer sweep benchmark)
-declare -A LIMIT=([build]=150 [instructions]=60 [tests]=120 [targets]=120 [wgmma]=100
-  [sanitizer]=100 [sweep]=60 [benchmark]=600)
+# The stages that are still to run divide the time that is left by these shares. So one that hangs
+# leaves time for the others, and what one does not need goes to the later ones.
+STAGES=(build check instructions tests compile cases sanitizer targets host wgmma sweep benchmark)
+declare -A SHARE=([check]=12 [instructions]=6 [tests]=16 [compile]=12 [cases]=7 [sanitizer]=14
+  [targets]=12 [host]=4 [wgmma]=10 [sweep]=5 [benchmark]=2)
 NOT_FOR_THIS_CARD=77
+
+ask_python() {
+  "$PYTHON" -c "import sys, pybind11, torch; print($1)"
+}
 
 capability() {
   "$PYTHON" -c 'import torch; print(*torch.cuda.get_device_capability(), sep=".")'
 }
 
+# A test that hangs in the driver ignores signals, so its timeout has to end the process.
+PYTEST=("$PYTHON" -m pytest -q -p no:cacheprovider --tb=short --timeout-method=thread)
+
+# In workers, which are replaced when a test hangs or faults.
 gpu_tests() {
-  "$PYTHON" -m pytest -q -p no:cacheprovider --tb=short "$@"
+  local marks=$1
+  shift
+  "${PYTEST[@]}" --timeout="$TEST_SECONDS" -n "$WORKERS" -m "gpu and $marks" "$@"
 }
 
 # Without torch's caching allocator, each tensor is an allocation with bounds of its own.
 sanitized_tests() {
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    --report-api-errors no --kernel-name kns=torchragged "$PYTHON" -m pytest -q \
-    -p no:cacheprovider --tb=short tests/ops -m "$2 and not slow" \
-    -k "not opcheck and not 32_bits and not derivatives" --every 11
-}
-
-time_rows() {
-  "$PYTHON" benchmarks/run.py --device cuda --dtype bfloat16 --workloads photos "$@"
-}
-
-stage_build() {
-  TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-$(capability)} || return
-  export TORCH_CUDA_ARCH_LIST
-  "$PYTHON" setup.py -q build_ext --inplace && test -e python/torchragged/libtorchragged_cuda.so
-}
-
-stage_instructions() {
-  gpu_tests tests/cuda/test_instructions.py -m "gpu and not hopper"
-}
-
-# Only the files that can hold a GPU test, since the others import packages that may be missing.
-stage_tests() {
-  local files
-  mapfile -t files < <(grep -rlE --include='test_*.py' '\(.*\bbackend\b|^pytestmark.*gpu' tests)
-  gpu_tests "${files[@]}" -m "gpu and not hopper" -n 8
-}
-
-stage_sanitizer() {
+  [ -e "$OUT/cases.txt" ] || stage_cases
   local tool jobs=() status=0
   for tool in memcheck racecheck synccheck; do
-    sanitized_tests $tool "gpu and not hopper" 2>&1 | sed -u "s/^/$tool: /" &
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --error-exitcode 1 \
+      --report-api-errors no --kernel-name kns=torchragged "${PYTEST[@]}" \
+      --timeout=$((2 * TEST_SECONDS)) --cases="$OUT/cases.txt" -m "gpu and $1" tests/ops 2>&1 |
+      sed -u "s/^/$tool: /" &
     jobs+=($!)
   done
   for job in "${jobs[@]}"; do wait "$job" || status=1; done
   return $status
 }
 
-stage_targets() {
-  local status=0
-  time_rows --parts models --match "ResNet-50 training" || status=1
-  time_rows --parts ops --match "geometric mean" || status=1
-  time_rows --parts ops --match "Pooling, norms" || status=1
-  time_rows --parts ops --match depthwise || status=1
+time_rows() {
+  "$PYTHON" benchmarks/run.py --device cuda --dtype bfloat16 "${TIMING_OPTIONS[@]}" "$@"
+}
+
+# With CMake alone, since setup.py needs a recent setuptools. The emulator, which later stages use,
+# builds on the cores that nvcc leaves idle. -lineinfo lets the sanitizer name source lines.
+stage_build() {
+  local targets status=0
+  targets=${TORCH_CUDA_ARCH_LIST:-$(capability)} || return
+  cmake -S . -B "$TREE" -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_CUDA_FLAGS=-lineinfo \
+    -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$PWD/python/torchragged" -DTORCH_CUDA_ARCH_LIST="$targets" \
+    -DPython_EXECUTABLE="$(ask_python sys.executable)" -DTORCH_ROOT="$(ask_python '*torch.__path__')" \
+    -Dpybind11_DIR="$(ask_python 'pybind11.get_cmake_dir()')" || return
+  cmake -S tests/emulator -B build/emulator -G Ninja || return
+  nice cmake --build build/emulator --target kernels probe | grep -v '^\[' &
+  # Naming the CUDA library fails the stage if there is no nvcc.
+  cmake --build "$TREE" --target torchragged_cuda all | sed -u '/^\[/d' || status=1
+  wait
   return $status
 }
 
-stage_benchmark() {
-  time_rows --parts ops models --json "$OUT/benchmark.json"
+stage_check() {
+  "$PYTHON" -m torchragged check --device cuda --json "$OUT/check.json"
 }
 
-# In processes of its own, since a fault on the card would fail every later test of the process.
+stage_instructions() {
+  WORKERS=$((WORKERS > 0)) gpu_tests "not hopper" tests/cuda/test_instructions.py
+}
+
+# Only the files that can hold a GPU test, since the others import packages that may be missing.
+# Of the slow tests, it takes those that nothing but a card can run.
+stage_tests() {
+  local files
+  mapfile -t files < <(grep -rlE --include='test_*.py' '\(.*\bbackend\b|mark\.gpu' tests |
+    grep -vE 'cuda/test_(instructions|compiled)\.py')
+  gpu_tests "not hopper and (hardware or not slow)" "${files[@]}"
+}
+
+stage_compile() {
+  WORKERS=$((WORKERS < 4 ? WORKERS : 4)) TEST_SECONDS=$((4 * TEST_SECONDS)) \
+    gpu_tests "not hopper" tests/cuda/test_compiled.py
+}
+
+stage_cases() {
+  "$PYTHON" benchmarks/gpu/cases.py --cases "$OUT/cases.txt" -n "$WORKERS"
+}
+
+stage_sanitizer() {
+  sanitized_tests "not hopper"
+}
+
+stage_targets() {
+  time_rows --workloads photos crops --parts models ops --json "$OUT/targets.json" \
+    --match "ResNet-50 training" crops "geometric mean" "Pooling, norms" depthwise
+}
+
+stage_host() {
+  time_rows --workloads photos crops --parts steps host --json "$OUT/host.json" \
+    --match ResNet-50 crops "Host time"
+}
+
+# Apart from the other stages, since these kernels are not the default.
 stage_wgmma() {
   local card
   card=$(capability) || return
   [ "$card" = 9.0 ] || return $NOT_FOR_THIS_CARD
-  gpu_tests tests/cuda/test_instructions.py tests/ops -m "gpu and hopper" &&
-    time_rows --parts ops --match "geometric mean, forward" --option wgmma=1 &&
-    "$PYTHON" benchmarks/gpu/sweep.py --wgmma &&
-    sanitized_tests memcheck "gpu and hopper"
+  WORKERS=$((WORKERS > 0)) gpu_tests "hopper and not slow" tests/cuda/test_instructions.py tests/ops &&
+    time_rows --workloads photos --parts ops --match "geometric mean, forward" --option wgmma=1 &&
+    sanitized_tests hopper &&
+    stage_sweep --wgmma
 }
 
 stage_sweep() {
-  "$PYTHON" benchmarks/gpu/sweep.py
+  "$PYTHON" benchmarks/gpu/sweep.py "${TIMING_OPTIONS[@]}" "$@"
+}
+
+stage_benchmark() {
+  time_rows --workloads photos crops --parts ops models --json "$OUT/benchmark.json"
 }
 
 if [ "${1:-}" = --inside ]; then
@@ -98,30 +137,39 @@ if [ "${1:-}" = --inside ]; then
 fi
 
 [ $# -gt 0 ] || set -- "${STAGES[@]}"
+shares=0
 for stage; do
-  [ -n "${LIMIT[$stage]:-}" ] || { echo "no stage is called $stage: choose from ${STAGES[*]}" >&2; exit 2; }
+  [[ " ${STAGES[*]} " = *" $stage "* ]] || { echo "no stage is called $stage: choose from ${STAGES[*]}" >&2; exit 2; }
+  shares=$((shares + ${SHARE[$stage]:-0}))
 done
 mkdir -p "$OUT"
+rm -f "$OUT/cases.txt"  # It may name tests that have gone.
 : >"$OUT/log.txt"
 
-table=() failures=0
+table=() failures=0 built=yes
 for stage; do
   started=$SECONDS limit=$((BUDGET - SECONDS))
-  # Alone, a stage may take the whole budget.
-  [ $# -gt 1 ] && [ "${LIMIT[$stage]}" -lt $limit ] && limit=${LIMIT[$stage]}
-  echo "== $stage" | tee -a "$OUT/log.txt"
+  if [ "$stage" != build ]; then  # Nothing runs without the build, so it takes what it needs.
+    limit=$((limit * SHARE[$stage] / shares)) shares=$((shares - SHARE[$stage]))
+  fi
   status=124
-  if [ "$limit" -gt 0 ]; then
+  if [ $built = no ]; then
+    status=unbuilt
+  elif [ "$limit" -gt 0 ]; then
+    echo "== $stage, within $limit s" | tee -a "$OUT/log.txt"
     # Interrupted, pytest still reports the failures so far.
-    timeout -s INT -k 5 "$limit" benchmarks/gpu_check.sh --inside "$stage" 2>&1 | tee -a "$OUT/log.txt"
+    TIMING_OPTIONS=${TIMING_OPTIONS[*]} timeout -s INT -k 5 "$limit" \
+      benchmarks/gpu_check.sh --inside "$stage" 2>&1 | tee -a "$OUT/log.txt"
     status=${PIPESTATUS[0]}
   fi
   case $status in
     0) result=passed ;;
     "$NOT_FOR_THIS_CARD") result="not for this card" ;;
+    unbuilt) result="not run: no build" ;;
     124 | 137) result="OUT OF TIME" failures=1 ;;
     *) result=FAILED failures=1 ;;
   esac
+  [ "$stage" = build ] && [ "$status" != 0 ] && built=no
   table+=("$(printf '%-13s %-18s %4d s' "$stage" "$result" $((SECONDS - started)))")
 done
 printf '%s\n' "" "${table[@]}" | tee "$OUT/summary.txt"

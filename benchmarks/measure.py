@@ -66,9 +66,13 @@ def wall_time(step: Step, device: torch.device) -> float:
 
 
 def kernel_time(step: Step, device: torch.device) -> float:
-    """On a GPU, the time with the host a millisecond ahead, as it is inside a model."""
+    """On a GPU, the time with the host a millisecond ahead, as it is inside a model.
+
+    There the layers share their tables of sizes, so a first call uploads them before the clock.
+    """
     if device.type != "cuda":
         return wall_time(step, device)
+    step()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize(device)
     torch.cuda._sleep(2_000_000)

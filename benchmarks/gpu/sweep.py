@@ -19,7 +19,7 @@ from benchmarks import layers, rivals
 from benchmarks.measure import Contender, Step, kernel_time, race
 from benchmarks.report import Row, Table, run_table
 from benchmarks.settings import Settings
-from benchmarks.workloads import Workload, generate
+from benchmarks.workloads import Workload, generate, read_sizes
 from torchragged import _backends
 
 # As 1000 * rows + columns, for the 16-bit types. 0 leaves the choice to the heuristic.
@@ -106,11 +106,16 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wgmma", action="store_true", help="Hopper's tiles instead")
     parser.add_argument("--match", default="", metavar="TEXT", help="only rows with this text")
+    parser.add_argument("--sizes", nargs="+", default=[], type=Path, help="the first is used")
+    parser.add_argument("--quick", action="store_true", help="8 images and two rounds")
     arguments = parser.parse_args(argv)
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU")
-    workload = Workload("photos", generate("photos"), 32)
-    settings = Settings(torch.device("cuda"), torch.bfloat16, [workload], wgmma=arguments.wgmma)
+    name = arguments.sizes[0].stem if arguments.sizes else "photos"
+    listed = read_sizes(arguments.sizes[0]) if arguments.sizes else generate(name)
+    workload = Workload(name, listed, 8 if arguments.quick else 32)
+    effort = "quick" if arguments.quick else "default"
+    settings = Settings(torch.device("cuda"), torch.bfloat16, [workload], effort, arguments.wgmma)
     return not sweep(settings, arguments.match)
 
 
