@@ -62,8 +62,9 @@ struct OfStates : Rule {
 };
 
 // Without an `output` it writes `states`, a row for each chunk. With one it reads them, scanned.
+// Left to choose the blocks on a multiprocessor itself, ptxas spills for sm_120.
 template <class Rule>
-__global__ void __launch_bounds__(kScanThreads)
+__global__ void __launch_bounds__(kScanThreads, 4)
     scan_kernel(ScanChunks chunks, const typename Rule::Input* input, typename Rule::Output* output,
                 typename Rule::State* states) {
   const uint32_t warp = blockIdx.x * (kScanThreads / kWarpSize) + threadIdx.x / kWarpSize;
