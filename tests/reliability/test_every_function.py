@@ -1,9 +1,14 @@
-"""Every function that torch lets a subclass override matches each image alone, or raises."""
+"""Every function that torch lets a subclass override matches each image alone, or is refused."""
+
+import linecache
+import traceback
+from pathlib import Path
 
 import pytest
 import torch
 from alone import SIZES, batch, leaves
 
+import torchragged
 from oracle import assert_close
 from torchragged import RaggedBatch
 from torchragged._subclass import name_of
@@ -21,6 +26,8 @@ NOT_PER_IMAGE = """
     new_tensor new_zeros numel shape size split split_with_sizes tensor_split unbind untyped_storage
     values __getitem__ __setitem__ __reversed__
 """
+# `x.count_nonzero(2, 3)`, with its axes spread out, is a TypeError from the handler's signature.
+KNOWN_TO_FAIL_OBSCURELY = {"count_nonzero"}
 
 
 def call(function, x, y, arguments):
@@ -38,6 +45,24 @@ def by_name(method):
 
 def one_long_image(x):
     return torch.cat([image.flatten(1) for image in x], 1)[None, :, None]
+
+
+def is_our_refusal(error):
+    """Raised on purpose: by a `raise` statement in the package, or by a check in its C++."""
+    frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+    path = frame.f_code.co_filename
+    if Path(torchragged.__file__).parent in Path(path).parents:
+        return linecache.getline(path, line).lstrip().startswith("raise ")
+    return "torchragged" in str(error)
+
+
+def raises_alone(function, x, y, arguments):
+    for i in range(len(x)):
+        try:
+            call(function, x[i][None].contiguous(), y[i][None].contiguous(), arguments)
+        except Exception:
+            return True
+    return False
 
 
 def compare(function, x, y, arguments, result):
@@ -69,7 +94,7 @@ def test_each_function_matches_or_raises():
     methods = [method for method in methods if callable(method)]
     # Called by name, these also reach what the subclass defines itself.
     functions = [by_name(f) for f in methods] + [f for f in functions if f not in methods]
-    wrong, compared = [], set()
+    wrong, obscure, compared = [], {}, set()
     for function in functions:
         if name_of(function) in NOT_PER_IMAGE.split():
             continue
@@ -77,7 +102,9 @@ def test_each_function_matches_or_raises():
             state = torch.get_rng_state()
             try:
                 result = call(function, x, y, arguments)
-            except Exception:
+            except Exception as error:
+                if not is_our_refusal(error) and not raises_alone(function, x, y, arguments):
+                    obscure[name_of(function)] = f"{arguments}: {error!r:.120}"
                 continue
             if not torch.equal(state, torch.get_rng_state()):
                 assert isinstance(result, RaggedBatch), function
@@ -90,4 +117,5 @@ def test_each_function_matches_or_raises():
             except Exception as error:
                 wrong.append(f"{name_of(function)}{arguments}: {str(error)[:80]!r}")
     assert not wrong, "\n".join(wrong)
+    assert obscure.keys() == KNOWN_TO_FAIL_OBSCURELY, obscure
     assert len(compared) > 450
