@@ -1,7 +1,6 @@
 """What our tensor subclasses share: dispatch through a table, and changing a tensor's class."""
 
 import inspect
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn, TypeVar
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchragged import _compat, _dynamo
+from torchragged._dynamo import operators
 
 Handler = Callable[..., Any]
 Table = dict[Callable[..., Any] | str, Handler]
@@ -21,27 +21,6 @@ DIM_OVERRIDES: Table = {}
 STACK_OVERRIDES: Table = {}
 # Handlers that may run the user's code, and so run outside the guard. A key may be a name.
 UNGUARDED_OVERRIDES: Table = {}
-
-
-# torch.export passes Python's operators where eager mode and torch.compile pass tensor methods.
-_BINARY = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
-_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
-_MIRRORED |= {prefix + name: f"r{name}" for name in _BINARY.split() for prefix in ("", "i")}
-_MIRRORED |= {
-    name: name for name in ("abs", "getitem", "invert", "matmul", "neg", "pos", "setitem")
-}
-OPERATORS = {
-    getattr(operator, f"__{name}__"): (
-        getattr(Tensor, f"__{name}__"),
-        getattr(Tensor, f"__{mirror}__"),
-    )
-    for name, mirror in _MIRRORED.items()
-}
-
-
-def as_method(func: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    method, mirrored = OPERATORS[func]
-    return (method, args) if isinstance(args[0], Tensor) else (mirrored, args[::-1])
 
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
@@ -56,9 +35,16 @@ def _respelled(func: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, An
 
 class Subclass(Tensor):
     _plain = _dynamo.PlainAlias()
+    _of_torchragged = True  # How the patches to Dynamo know us.
 
     _overrides: ClassVar[Table]
     _precedence = 1  # A call goes to the class among its arguments that has the highest.
+
+    def __init_subclass__(cls) -> None:
+        # After a graph break these run eagerly, and one compiled alone would see the buffer.
+        for name in ("__deepcopy__", "__iter__", "__reduce_ex__", "__repr__"):
+            if name in vars(cls):
+                _dynamo.never_a_frame(vars(cls)[name])
 
     @classmethod
     @_dynamo.never_a_frame
@@ -79,12 +65,15 @@ class Subclass(Tensor):
             kwargs = _respelled(func, kwargs)
         if is_dynamo_compiling():
             _dynamo.check_traceable()
-            if func in OPERATORS:
-                func, args = as_method(func, args)
+            if func in operators.OPERATORS:
+                func, args = operators.as_method(func, args)
+            handler = getattr(_Traced, _traced_handler(cls, func))
+            func = operators.TRACEABLE.get(func, func)
         elif _dynamo.compiler_is_looking(func) or _compat.dispatch_mode_is_looking():
             with _compat.as_packed():
                 return func(*args, **kwargs)
-        handler = cls._overrides.get(func)
+        else:
+            handler = cls._overrides.get(func)
         if handler is not None:
             with _compat.as_packed():
                 return handler(func, *args, **kwargs)
@@ -92,8 +81,8 @@ class Subclass(Tensor):
         if handler is not None:
             return handler(func, *args, **kwargs)
         if getattr(func, "__name__", "") == "__get__":
-            if _is_python_method(name_of(func)):  # Dynamo asks for these as for attributes.
-                method = getattr(Tensor, name_of(func))
+            if _python_method_of(func):  # Dynamo asks for these as for attributes.
+                method = getattr(Tensor, _python_method_of(func))
                 return lambda *rest, **named: cls.__torch_function__(
                     method, types, (args[0], *rest), named
                 )
@@ -121,6 +110,19 @@ class Subclass(Tensor):
 
 _dynamo.mark_rows_dynamic(Subclass)
 Derived = TypeVar("Derived", bound=Subclass)
+
+
+class _Traced:
+    """The handlers that Dynamo has asked for. Reading a whole table would double its time."""
+
+
+@_dynamo.constant_while_tracing
+def _traced_handler(cls: type[Subclass], func: Callable[..., Any]) -> str:
+    handler = cls._overrides.get(func)
+    name = f"handler_{id(handler)}"
+    if not hasattr(_Traced, name):
+        setattr(_Traced, name, handler)
+    return name
 
 
 def plain(tensor: Subclass) -> Tensor:
@@ -151,8 +153,12 @@ def name_of(function: Any) -> str:
 
 
 @_dynamo.constant_while_tracing
-def _is_python_method(name: str) -> bool:
-    return inspect.isfunction(getattr(Tensor, name, None))
+def _python_method_of(getter: Any) -> str:
+    """The name of the method, written in Python, that a `__get__` binds; otherwise empty."""
+    method = getter.__self__
+    if not inspect.isfunction(method):
+        return ""
+    return next((name for name, value in vars(Tensor).items() if value is method), "")
 
 
 def unsupported(what: str) -> NoReturn:

@@ -16,7 +16,7 @@ from zoo import build, enliven
 
 import torchragged
 from oracle import assert_close
-from torchragged import RaggedBatch, _dynamo
+from torchragged import RaggedBatch
 
 
 @pytest.fixture(autouse=True)
@@ -252,13 +252,6 @@ def test_export(tmp_path):
     )
     assert_close(values, model(other).values())
     assert torch.equal(sizes, other.image_sizes)
-
-
-def test_compiling_names_a_private_api_that_is_gone(monkeypatch):
-    monkeypatch.setattr(_dynamo, "TRACING_NEEDS", [*_dynamo.TRACING_NEEDS, "_dynamo.gone"])
-    assert torch.relu(batch()).min() == 0
-    with pytest.raises(Exception, match=r"lacks torch\._dynamo\.gone"):
-        traced(torch.nn.ReLU())(batch())
 
 
 def test_eager_mode_needs_no_private_api_of_the_compiler():

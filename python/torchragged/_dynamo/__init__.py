@@ -1,10 +1,8 @@
 """What serves or patches Dynamo. All of it leans on private parts of torch."""
 
-import functools
-import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -12,31 +10,12 @@ import torch
 from torch import Tensor
 
 from torchragged._compat import as_packed, find
+from torchragged._dynamo import patches, readiness
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The override gets this from Dynamo for torch.utils.checkpoint. It exists only once Dynamo does.
 TRACED_CHECKPOINT = "tag_activation_checkpoint"
-
-# The private names that tracing relies on.
-TRACING_NEEDS = [
-    "_C._dynamo.eval_frame.set_code_exec_strategy",
-    "_C._dynamo.eval_frame._FrameExecStrategy",
-    "_C._dynamo.eval_frame._FrameAction.SKIP",
-    "_C._is_torch_function_all_disabled",
-    "_guards.CompileContext.try_get",
-    "_dynamo.symbolic_convert.InstructionTranslator.current_tx",
-    "_dynamo.variables.TorchInGraphFunctionVariable.torch_function_override_enabled",
-    "_dynamo.variables.torch_function.TensorWithTFOverrideVariable.unpack_var_sequence",
-    "_dynamo.variables.torch_function.can_dispatch_torch_function",
-    "_dynamo.variables.torch_function._flatten_vts",
-    "_dynamo.variables.torch_function._get_all_args",
-    "_dynamo.exc.unimplemented",
-    "_dynamo.exc.RestartAnalysis",
-    "_dynamo.graph_break",
-    "_assert_async",
-    "_check",
-]
 
 
 def constant_while_tracing(function: Function) -> Function:
@@ -47,7 +26,7 @@ def constant_while_tracing(function: Function) -> Function:
 
 def never_a_frame(function: Function) -> Function:
     """Lets Dynamo inline a function, but not compile it or its callees after a graph break."""
-    if all(find(path) is not None for path in TRACING_NEEDS[:3]):
+    if all(find(path) is not None for path in readiness.FRAME_NEEDS):
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -57,74 +36,10 @@ def never_a_frame(function: Function) -> Function:
 _compile_context = find("_guards.CompileContext.try_get") or (lambda: None)
 
 
-def _dispatching_functions() -> set[Any]:
-    """The functions that look for an override when they run eagerly."""
-    spaces = [
-        find(f"_C.{name}") for name in ["_VariableFunctions", "_nn", "_fft", "_linalg", "_special"]
-    ]
-    found = [getattr(space, name) for space in spaces for name in dir(space) if name[:2] != "__"]
-    for function in vars(torch.nn.functional).values():
-        if inspect.isfunction(function) and "handle_torch_function" in function.__code__.co_names:
-            found.append(function)
-    return set(found)
-
-
-def _is_ours(variable: Any) -> bool:
-    kind = getattr(variable, "class_type", None) if variable.is_realized() else variable.peek_type()
-    return isinstance(getattr(kind, "_plain", None), PlainAlias)
-
-
-def _ours_in_tuples(variables: Iterable[Any]) -> Iterator[Any]:
-    for variable in variables:
-        if variable.is_realized() and isinstance(variable, torch._dynamo.variables.TupleVariable):
-            yield from filter(_is_ours, variable.items)
-            yield from _ours_in_tuples(variable.items)
-
-
-@functools.cache
-def _complete_dynamos_dispatch() -> None:
-    """Has Dynamo call our override wherever eager mode does. No other tensor is affected.
-
-    Left alone, it runs `torch.cat((x, y), 1)`, whose batches are in a tuple, and `F.hardswish(x)`,
-    which its list of functions lacks, on the packed buffer without a word.
-    """
-    dispatch = find("_dynamo.variables.torch_function")
-    call = find("_dynamo.variables.TorchInGraphFunctionVariable")
-    subclass = dispatch.TensorWithTFOverrideVariable
-    flatten, enabled = dispatch._flatten_vts, call.torch_function_override_enabled
-    unpack, functions = subclass.unpack_var_sequence, _dispatching_functions()
-
-    def flatten_tuples_too(variables: Any) -> Any:
-        flat = flatten(variables)
-        return [*flat, *_ours_in_tuples(flat)]
-
-    def enabled_for_ours(self: Any, tx: Any, args: Any, kwargs: Any) -> bool:
-        return enabled(self, tx, args, kwargs) or (
-            self.get_function() in functions
-            and dispatch.can_dispatch_torch_function(tx, args, kwargs)
-            and any(map(_is_ours, dispatch._get_all_args(args, kwargs)))
-        )
-
-    def unpack_unless_ours(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_ours(self):
-            why = "torchragged cannot trace iteration over images"
-            torch._dynamo.exc.unimplemented(gb_type=why, context="", explanation=why, hints=[])
-        return unpack(self, *args, **kwargs)
-
-    dispatch._flatten_vts = flatten_tuples_too
-    call.torch_function_override_enabled = enabled_for_ours
-    subclass.unpack_var_sequence = unpack_unless_ours
-
-
 def _prepare_dynamo() -> None:
-    missing = [path for path in TRACING_NEEDS if find(path) is None]
-    if missing:
-        raise RuntimeError(
-            f"torchragged cannot be compiled under torch {torch.__version__}, which lacks "
-            f"torch.{missing[0]}. Run the model without torch.compile, or upgrade torchragged"
-        )
-    if not _complete_dynamos_dispatch.cache_info().currsize:
-        _complete_dynamos_dispatch()
+    if not patches.install.cache_info().currsize:
+        readiness.check()
+        patches.install()
         # What has been traced so far may have passed over the override.
         raise torch._dynamo.exc.RestartAnalysis(restart_reason="the first RaggedBatch")
 

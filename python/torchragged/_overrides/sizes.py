@@ -84,10 +84,11 @@ _binary(
 _binary(operator.mod, "remainder __mod__", "__rmod__", "remainder_ __imod__")
 _binary(operator.pow, "pow __pow__", "__rpow__", "pow_ __ipow__")
 _binary(operator.truediv, "true_divide __truediv__", "__rtruediv__", "div_ __idiv__ __itruediv__")
-_binary(operator.lshift, "__lshift__", in_place="__ilshift__")
-_binary(operator.rshift, "__rshift__", in_place="__irshift__")
+_binary(operator.lshift, "__lshift__", "__rlshift__", "__ilshift__")
+_binary(operator.rshift, "__rshift__", "__rrshift__", "__irshift__")
 _binary(operator.and_, "__and__", "__rand__", "__iand__")
 _binary(operator.or_, "__or__", "__ror__", "__ior__")
+_binary(operator.xor, "__xor__", "__rxor__", "__ixor__")
 _binary(torch.maximum, "max maximum")
 _binary(torch.minimum, "min minimum")
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
@@ -105,6 +106,11 @@ def divide(func: Function, input: Any, other: Any, rounding_mode: str | None = N
 @override(*named("abs ceil floor neg round trunc __abs__ __invert__ __neg__"), table=DIM_OVERRIDES)
 def unary(func: Function, input: Tensor) -> Tensor:
     return make_dim(func(plain(input))) if isinstance(input, Dim) else func(input)
+
+
+@override(*named("positive __pos__"), table=DIM_OVERRIDES)
+def positive(func: Function, input: Dim) -> Tensor:
+    return _compute(operator.add, (input, 0), "+")
 
 
 @override(*named("log log2 rsqrt sqrt"), *methods("double float"), table=DIM_OVERRIDES)
