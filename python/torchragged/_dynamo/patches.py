@@ -161,6 +161,18 @@ def _assign(assign: Function, self: Any, tx: Any, key: Any, value: Any) -> Any:
     return assign(self, tx, key, value)
 
 
+def _keep_sizes_in_slices(
+    build: Function, self: Any, items: Any, *args: Any, **kwargs: Any
+) -> None:
+    """For `x[..., :h, :w]`. Dynamo would ask each bound for one number."""
+    if not any(map(_is_ours, items)):
+        return build(self, items, *args, **kwargs)
+    none = torch._dynamo.variables.ConstantVariable.create(None)
+    bounds = [none, *items, none] if len(items) == 1 else [*items, none][:3]
+    build(self, [none if _is_ours(bound) else bound for bound in bounds], *args, **kwargs)
+    self.items = tuple(old if _is_ours(old) else new for old, new in zip(bounds, self.items))
+
+
 def _iterate(unpack: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     if _is_ours(self):
         _leave_to_eager_mode("iteration over images")
@@ -202,6 +214,7 @@ WRAPPERS: dict[str, Function] = {
     f"{_FUNCTION}.torch_function_override_enabled": _override_every_function,
     f"{_FUNCTION}.call_function": _call_builtin,
     "variables.BuiltinVariable.call_function": _call_builtin,
+    "variables.SliceVariable.__init__": _keep_sizes_in_slices,
     "variables.BuiltinVariable._call_min_max_binary": _choose,
     f"{_SUBCLASS}.call_torch_function": _stop_arrays,
     f"{_SUBCLASS}.method___setitem__": _assign,

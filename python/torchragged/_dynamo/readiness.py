@@ -11,8 +11,8 @@ import torch
 from torchragged._compat import find
 from torchragged._dynamo.patches import WRAPPERS
 
-# The releases under which tests/compile has passed.
-TESTED = {"2.11", "2.13", "2.14"}
+# The releases under which tracing has been tested.
+TESTED = {"2.11", "2.14"}
 
 in_trial = False
 

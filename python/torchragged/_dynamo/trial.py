@@ -35,7 +35,8 @@ def functions(x: Any) -> list[Any]:
 
 def sizes(x: Any) -> list[Any]:
     h, w = x.shape[2:]
-    return [x * (len(x) + x.dim() + x.size(1)), F.pad(x, (0, -w % 4, 0, math.ceil(h / 2)))]
+    padded = F.pad(x, (0, -w % 4, 0, math.ceil(h / 2)))
+    return [x * (len(x) + x.dim() + x.size(1)), padded, padded[..., :h, :w]]
 
 
 def _agree(actual: Any, expected: Any) -> bool:
