@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchragged import _dynamo
 from torchragged._batch import RaggedBatch
 from torchragged._overrides.support import (
     Function,
@@ -16,7 +17,7 @@ from torchragged._overrides.support import (
     rank_of,
     shape_of,
 )
-from torchragged._subclass import DIM_OVERRIDES, STACK_OVERRIDES, plain
+from torchragged._subclass import DIM_OVERRIDES, STACK_OVERRIDES, name_of, plain
 
 # Facts that are the same for a batch, or a Dim, and for the tensor under it.
 _PROPERTIES = """
@@ -41,6 +42,8 @@ def fact(func: Function, input: Any, *args: Any) -> Any:
     Tensor.retain_grad,
 )
 def autograd_fact(func: Function, input: RaggedBatch, *args: Any) -> Any:
+    if name_of(func) != "grad_fn":  # The others would make the batch itself an input of the graph.
+        _dynamo.break_graph("a fact about autograd")
     return func(input, *args)
 
 
