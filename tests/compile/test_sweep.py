@@ -43,6 +43,7 @@ x.data.mul_(2); x
 BREAKING = """
 x[0] = 0; x
 x[1:] = 0; x
+x[0:, :, : h - 1]
 c[0] = x; c
 s[k > 1] = 0; s
 c += x; c
@@ -131,9 +132,9 @@ ARGUMENTS = ["", "1", "y", "j", "1, 2", "y, y", "x > 0.5, 1", "x.shape", "1, (2,
 UNREPEATABLE = "const_data_ptr data_ptr new_empty"
 # Dynamo breaks the graph for these, as it does for most of them on any tensor.
 NOT_IN_A_GRAPH = """
-    allclose backward detach_ equal grad grad_fn is_leaf is_pinned is_shared nbytes output_nr
-    register_hook requires_grad_ retain_grad retains_grad share_memory_ tolist unbind
-    untyped_storage
+    allclose backward detach_ equal grad grad_fn is_inference is_leaf is_pinned is_shared is_signed
+    nbytes output_nr register_hook requires_grad_ retain_grad retains_grad share_memory_ tolist
+    unbind untyped_storage
 """
 
 

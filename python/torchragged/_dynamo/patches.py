@@ -173,6 +173,13 @@ def _keep_sizes_in_slices(
     self.items = tuple(old if _is_ours(old) else new for old, new in zip(bounds, self.items))
 
 
+def _sizes_are_no_constants(as_constant: Function, self: Any) -> Any:
+    """Otherwise such a slice would not be rebuilt after a graph break."""
+    for bound in filter(_is_ours, self.items):
+        bound.as_python_constant()  # Raises.
+    return as_constant(self)
+
+
 def _iterate(unpack: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     if _is_ours(self):
         _leave_to_eager_mode("iteration over images")
@@ -215,6 +222,7 @@ WRAPPERS: dict[str, Function] = {
     f"{_FUNCTION}.call_function": _call_builtin,
     "variables.BuiltinVariable.call_function": _call_builtin,
     "variables.SliceVariable.__init__": _keep_sizes_in_slices,
+    "variables.SliceVariable.as_python_constant": _sizes_are_no_constants,
     "variables.BuiltinVariable._call_min_max_binary": _choose,
     f"{_SUBCLASS}.call_torch_function": _stop_arrays,
     f"{_SUBCLASS}.method___setitem__": _assign,
