@@ -3,7 +3,6 @@
 Those of `torch.compile` are in `_dynamo`.
 """
 
-import functools
 import math
 from contextlib import nullcontext
 from typing import Any
@@ -37,22 +36,32 @@ def dispatch_mode_is_looking() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.PythonTLSSnapshot)
 
 
-def convert_together(module: torch.nn.Module, companion: torch.nn.Module) -> None:
-    """Has `.to()` and its kin on a module also convert one that is not among its children.
-
-    They all go through `Module._apply`, which has no public hook.
-    """
-    vars(module)["_apply"] = functools.partial(_apply_to_both, module, companion)
-
-
 def _apply_to_both(module: Any, companion: Any, *args: Any, **kwargs: Any) -> Any:
+    """`.to()` for the partly fused models that release 0.1.0 pickled, which name this function."""
     companion._apply(*args, **kwargs)
     return type(module)._apply(module, *args, **kwargs)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Tracing through a module would drop its hooks, and torch has no public way to ask."""
-    return any(value for name, value in vars(module).items() if name.startswith("_forward_"))
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Whether hooks are registered for all modules at once."""
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Where a module keeps its members. The public views skip None and repeated entries."""
+    return [module._parameters, module._buffers, module._modules]
+
+
+def is_fx_wrapped(function: Any) -> bool:
+    """Whether its author asked, with `torch.fx.wrap`, that tracing keep a function whole."""
+    key = id(getattr(function, "__globals__", None)), function.__name__
+    return key in torch.fx._symbolic_trace._wrapped_fns_to_patch
 
 
 def shared_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -67,6 +67,12 @@ def test_other_models_keep_their_outputs(name):
     check_fused(build(name))
 
 
+def test_a_unet_fuses_whole():
+    fused = check_fused(build("smp/Unet"), sizes=[(32, 64), (64, 32)])
+    assert count(fused, torchragged.nn.Conv2d) == 30
+    assert count(fused, nn.BatchNorm2d) == 0
+
+
 def test_convolution_activation_and_pooling_are_one_kernel(backend):
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
     fused = check_fused(model, backend.device, [(9, 4), (30, 17)]).to(backend.device)

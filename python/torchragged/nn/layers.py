@@ -7,11 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchragged._ops.activation import activation_code
+from torchragged._overrides import autocast
 from torchragged.nn import functional
 
 
 class Conv2d(torch.nn.Conv2d):
     """`torch.nn.Conv2d` with a residual and an activation in its epilogue."""
+
+    _keeps_dtype = False  # For `fuse`: the sum was `+=`, which a wider residual does not widen.
 
     def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -19,14 +22,19 @@ class Conv2d(torch.nn.Conv2d):
         self.activation = activation
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        input, layer = self._operands(input)
-        return functional.conv2d(input, *layer, residual=residual, activation=self.activation)
+        return self._convolve(input, residual, self.weight, self.bias)
 
-    def _operands(self, input: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+    def _convolve(
+        self, input: Tensor, residual: Any, weight: Tensor, bias: Any, pooled: bool = False
+    ) -> Tensor:
         padding: Any = self.padding
         if self.padding_mode != "zeros":
             input, padding = F.pad(input, self._margins(), self.padding_mode), 0
-        return input, (self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        layer = weight, bias, self.stride, padding, self.dilation, self.groups
+        output = functional._conv2d(input, layer, residual, self.activation, pooled)
+        if self._keeps_dtype and output.dtype != (dtype := autocast.convolution_dtype(weight)):
+            return output.to(dtype)
+        return output
 
     def _margins(self) -> list[int]:
         margins = []
@@ -50,9 +58,10 @@ class PooledConv2d(Conv2d):
         super().__init__(*args, **kwargs)
         self.keepdim = keepdim
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        input, layer = self._operands(input)
-        means = functional._conv2d(input, layer, residual, self.activation, pooled=True)
+    def _convolve(
+        self, input: Tensor, residual: Any, weight: Tensor, bias: Any, pooled: bool = True
+    ) -> Tensor:
+        means = super()._convolve(input, residual, weight, bias, pooled)
         return means[..., None, None] if self.keepdim else means
 
 
@@ -76,8 +85,11 @@ class SampleNorm(torch.nn.GroupNorm):
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
+        return self._normalize(input, self.weight, self.bias)
+
+    def _normalize(self, input: Tensor, weight: Any, bias: Any) -> Tensor:
         return functional.sample_norm(
-            input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation
+            input, self.num_groups, weight, bias, self.eps, activation=self.activation
         )
 
     def extra_repr(self) -> str:
@@ -87,7 +99,7 @@ class SampleNorm(torch.nn.GroupNorm):
 class InstanceNorm(SampleNorm):
     """For `fuse`: a group for each channel of the input, however many it has."""
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _normalize(self, input: Tensor, weight: Any, bias: Any) -> Tensor:
         return functional.sample_norm(
-            input, input.size(1), self.weight, self.bias, self.eps, activation=self.activation
+            input, input.size(1), weight, bias, self.eps, activation=self.activation
         )

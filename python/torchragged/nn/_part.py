@@ -1,0 +1,107 @@
+"""The fused `forward` of a module that other code can see and change.
+
+It holds no weights. It folds the module's own on each call, and runs the module's own `forward`
+whenever something that the trace relied on is no longer so.
+"""
+
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from torchragged.nn._guards import Guards
+from torchragged.nn._rewrite import Fusion, fold, rewrite
+from torchragged.nn.layers import Conv2d, InstanceNorm, PooledConv2d, SampleNorm
+from torchragged.nn.tracing import is_inert, trace
+
+
+class LiveConv2d(Conv2d):
+    eps: float
+
+    def forward(self, input: Tensor, residual: Any = None, *, tensors: Any = ()) -> Tensor:
+        weight, bias = fold(tensors, self.eps)
+        return self._convolve(input, residual, weight, bias)
+
+
+class LivePooledConv2d(LiveConv2d, PooledConv2d):
+    pass
+
+
+class LiveSampleNorm(SampleNorm):
+    def forward(self, input: Tensor, *, tensors: Any = ()) -> Tensor:
+        return self._normalize(input, *tensors)
+
+
+class LiveInstanceNorm(LiveSampleNorm, InstanceNorm):
+    pass
+
+
+def empty_layer(fusion: Fusion, weight: Any, *, live: bool) -> nn.Module:
+    """A layer of the shape of `weight` that has no tensors yet."""
+    options = {**fusion.options, "device": "meta"}
+    layer: Any
+    if fusion.kind == "norm":
+        groups = options.pop("groups")
+        kinds = (LiveSampleNorm, LiveInstanceNorm) if live else (SampleNorm, InstanceNorm)
+        channels = (groups or 1) if weight is None else len(weight)
+        layer = kinds[groups is None](groups or channels, channels, **options)
+    else:
+        keeps_dtype = options.pop("keeps_dtype")
+        convs = (LiveConv2d, LivePooledConv2d) if live else (Conv2d, PooledConv2d)
+        shape = weight.shape[1] * options["groups"], weight.shape[0], tuple(weight.shape[2:])
+        layer = convs[fusion.kind == "pooled"](*shape, **options)
+        layer._keeps_dtype = keeps_dtype
+        if live:
+            layer.eps = fusion.recipe.eps
+    layer.weight = layer.bias = None
+    return layer.eval()
+
+
+def member(module: Any, path: str | None) -> Any:
+    if path is None:
+        return None
+    for name in filter(None, path.split(".")):
+        module = getattr(module, name)
+    return module
+
+
+class Part(nn.Module):
+    """Stands in a module's `forward` attribute. `fused` is None if there was nothing to fuse."""
+
+    source: nn.Module
+
+    def __init__(self, source: nn.Module) -> None:
+        super().__init__()
+        vars(self)["source"] = source  # Not as a child, since it is the parent.
+        self.fused: fx.GraphModule | None = None
+        traced = trace(source)
+        fusions = {} if traced is None else rewrite(traced, live=True)
+        if traced is None or not fusions:
+            return
+        self.whole = list(traced.called.values())
+        for module in filter(is_inert, self.whole):
+            traced.rely_on(module)
+        self.guards = Guards(traced.guards.values())
+        self.fused = fx.GraphModule(nn.Module(), fx.Graph(), type(source).__name__).eval()
+        vars(self.fused)["source"] = source
+        for node in traced.graph.nodes:
+            if node in fusions:
+                weight = member(source, fusions[node].recipe.paths[0])
+                self.fused.add_module(node.target, empty_layer(fusions[node], weight, live=True))
+            elif node.op in ("get_attr", "call_module"):
+                node.target = f"source.{node.target}"
+        self.fused.graph = traced.graph
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.fused is not None and len(args) == 1 and not kwargs and self.guards.hold():
+            return self.fused.forward(*args)
+        return type(self.source).forward(self.source, *args, **kwargs)
+
+    def __getstate__(self) -> Any:
+        """Guards name globals and closures, which do not pickle, so a copy traces again."""
+        return self.source, {k: v for k, v in vars(self.source).items() if v is not self}
+
+    def __setstate__(self, state: Any) -> None:
+        source, contents = state
+        if not vars(source):  # It is waiting for this object, which is part of its state.
+            vars(source).update(contents)
+        Part.__init__(self, source)
