@@ -40,18 +40,21 @@ def test_a_processor_that_lacks_one_feature_of_a_level_gets_the_baseline(tmp_pat
         assert chosen(f"Haswell,-{feature}") == ["baseline"], feature
 
 
-def test_the_aarch64_kernels_against_the_oracle():
-    aarch64.build()
-    tests = "tests/test_check.py::test_every_case_passes", "tests/ops"
+def passed_on_aarch64(*arguments):
     options = "-qx", "-p", "no:cacheprovider", "-p", "processors.aarch64"
-    selection = "-k", "baseline and not opcheck", "--every=5"
     path = os.pathsep.join([str(ROOT / "tests"), *sys.path])
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, *selection, *tests],
+        [sys.executable, "-m", "pytest", *options, "-k", "baseline and not opcheck", *arguments],
         cwd=ROOT,
         env={**os.environ, "PYTHONPATH": path},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
-    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 100
+    return int(re.search(r"(\d+) passed", result.stdout)[1])
+
+
+def test_the_aarch64_kernels_against_the_oracle():
+    aarch64.require(aarch64.COMPILER, "qemu-aarch64")
+    assert passed_on_aarch64("tests/test_check.py::test_every_case_passes") >= 10
+    assert passed_on_aarch64("tests/ops", "--every=5") >= 100
