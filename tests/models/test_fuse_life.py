@@ -86,6 +86,13 @@ def test_loads_the_keys_of_the_model_and_its_own(kind, how, assign):
     assert is_fused(fused)
 
 
+def test_leftovers_of_a_folded_norm_are_ignored():
+    """Release 0.1.0 kept them where the norm had a child that stayed in the graph."""
+    fused, (model, other) = pair(Whole)[1], pair(Whole)
+    fused.load_state_dict(other.state_dict() | model.block.norm.state_dict(prefix="block.norm."))
+    assert_same(fused, model)
+
+
 def test_half_of_a_folded_pair_is_refused():
     model, fused = pair(Whole)
     state = pair(Whole)[0].state_dict()

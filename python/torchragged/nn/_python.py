@@ -176,7 +176,7 @@ class Python:
 
     def read_global(self, function: FunctionType, name: str) -> Any:
         if name not in function.__globals__:
-            return function.__builtins__[name]
+            return function.__builtins__[name]  # type: ignore[attr-defined]
         return self._read_scope(function.__globals__, name)
 
     def _read_scope(self, scope: dict[str, Any], name: str) -> Any:
