@@ -79,6 +79,18 @@ template <bool kTransposed, class Map>
 void route_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& map,
                 const int32_t* indices);
 
+// A float32 sum moves to a second accumulator after so many taps, so that its error does not grow
+// with its length.
+constexpr int kTapsInRun = 16;
+
+// Moves into `total` as much of `run` as it can hold, for numbers or vectors. Their sum stays.
+template <class V>
+TR_HD void carry(V& total, V& run) {
+  const V sum = total + run, rest = run - (sum - total);
+  run = sum * 0 == 0 ? rest : V{};  // Beside an infinity the rest is NaN.
+  total = sum;
+}
+
 // PyTorch's rule, for numbers or vectors in row-major order: the first maximum or the last NaN.
 template <class V>
 TR_HD auto replaces_maximum(V value, V best) {

@@ -120,8 +120,19 @@ class SumWorker {
       default:
         add_rows<4, true>(strip, tile, tap);
     }
-    for (tap += 4; end - tap >= 4; tap += 4) add_rows<4, false>(strip, tile, tap);
+    const Tap<A>* const first = tap;
+    // The elements whose sums are carried, in the line that has no results yet.
+    const int64_t count = end - first > kTapsInRun ? (tile.high - tile.low) * channels_ : 0;
+    A *runs = line(0), *totals = line(1);
+    std::fill_n(totals, count, A(0));
+    for (tap += 4; end - tap >= 4; tap += 4) {
+      if ((tap - first) % kTapsInRun == 0) {
+        for (int64_t index = 0; index < count; ++index) carry(totals[index], runs[index]);
+      }
+      add_rows<4, false>(strip, tile, tap);
+    }
     for (; tap != end; ++tap) add_rows<1, false>(strip, tile, tap);
+    for (int64_t index = 0; index < count; ++index) runs[index] += totals[index];
   }
 
   template <int kCount, bool kFirst>
@@ -147,10 +158,22 @@ class SumWorker {
   template <int kVectors>
   TR_HD static void blend(const A* from, const Step* steps, int64_t count, A* to) {
     Vector<A> blended[kVectors] = {};
-    for (int64_t step = 0; step < count; ++step) {
-      for (int64_t index = 0; index < kVectors; ++index) {
-        blended[index] += steps[step].weight * load(from + steps[step].offset + index * kWidth);
+    const auto add = [&](int64_t begin, int64_t end) __attribute__((always_inline)) {
+      for (int64_t step = begin; step < end; ++step) {
+        for (int64_t index = 0; index < kVectors; ++index) {
+          blended[index] += steps[step].weight * load(from + steps[step].offset + index * kWidth);
+        }
       }
+    };
+    if (count <= kTapsInRun) {
+      add(0, count);
+    } else {
+      Vector<A> totals[kVectors] = {};
+      for (int64_t begin = 0; begin < count; begin += kTapsInRun) {
+        add(begin, std::min(begin + kTapsInRun, count));
+        for (int64_t index = 0; index < kVectors; ++index) carry(totals[index], blended[index]);
+      }
+      for (int64_t index = 0; index < kVectors; ++index) blended[index] += totals[index];
     }
     for (int64_t index = 0; index < kVectors; ++index) store(to + index * kWidth, blended[index]);
   }

@@ -90,6 +90,13 @@ void dispatch_packs(Dtype dtype, int32_t channels, bool aligned, const Body& bod
   }
 }
 
+// The bytes in the widest access that suits two buffers of such rows.
+inline int32_t widest_word(const void* input, const void* output, int32_t row_bytes) {
+  const uintptr_t bits =
+      reinterpret_cast<uintptr_t>(input) | reinterpret_cast<uintptr_t>(output) | row_bytes | 16;
+  return static_cast<int32_t>(bits & -bits);
+}
+
 inline ChannelOrder best_order(Dtype dtype, int32_t channels) {
   return {is_narrow(dtype) && channels % 8 == 0 ? channels / 2 : 0};
 }

@@ -58,6 +58,7 @@ template <class A>
 struct SumTaps {
   using Wide = A;
   static constexpr double kInitial = 0;
+  static constexpr bool kCarries = sizeof(A) == 4;
 
   template <class T, int kCount>
   TR_DEVICE void take(Gathered<A> (&sums)[kCount], const Pack<T, kCount>& values,
@@ -79,6 +80,7 @@ struct SumTaps {
 
 template <class A, bool kTransposed>
 struct RouteTaps : SumTaps<A> {
+  static constexpr bool kCarries = false;  // Few of its taps are joined.
   const int32_t* indices;
   ChannelOrder order;
 
@@ -100,6 +102,7 @@ template <class A>
 struct MaxTaps {
   using Wide = A;
   static constexpr double kInitial = -HUGE_VAL;
+  static constexpr bool kCarries = false;
   int32_t* indices;
   ChannelOrder order;
 
@@ -168,6 +171,9 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) == 2 ? 2 : 3)
     for (int index = 0; index < kPacks * kCount; ++index) {
       gathered[index / kCount][index % kCount] = {A(Op::kInitial), -1};
     }
+    constexpr bool kCarries = Op::kCarries && Map::kManySources;
+    A totals[kPacks][kCount] = {};
+    uint32_t taken = 0;
     const auto columns = at.columns(map);
     at.rows(map).sources(at.y, y_part, [&](int32_t y, A y_weight) {
       columns.sources(at.x, x_part, [&](int32_t x, A x_weight) {
@@ -182,8 +188,19 @@ __global__ void __launch_bounds__(kRowThreads, sizeof(T) == 2 ? 2 : 3)
                   {input + step, output + step, channel + step, input_row, at.row,
                    y_weight * x_weight});
         }
+        if (kCarries && ++taken % kTapsInRun == 0) {
+#pragma unroll
+          for (int index = 0; index < kPacks * kCount; ++index) {
+            carry(totals[index / kCount][index % kCount],
+                  gathered[index / kCount][index % kCount].value);
+          }
+        }
       });
     });
+#pragma unroll
+    for (int index = 0; kCarries && index < kPacks * kCount; ++index) {
+      gathered[index / kCount][index % kCount].value += totals[index / kCount][index % kCount];
+    }
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       const int32_t step = pack * pack_step, own = channel + step;
@@ -214,11 +231,14 @@ __global__ void __launch_bounds__(kRowThreads)
   const int32_t parts = channel < channels ? 1 << split.bits() : 0;
   const int32_t place = split.place(channel, channels);
   Gathered<A> merged[] = {{A(Op::kInitial), -1}};
+  A total = 0;
 #pragma unroll 4
   for (int32_t part = threadIdx.x / kPartLanes; part < parts; part += kPartWays) {
     const int64_t item = (row << split.bits()) + part;
     merged[0] = Op::merge(merged[0], load_global(split.parts + item * channels + place));
+    if (Op::kCarries) carry(total, merged[0].value);
   }
+  if (Op::kCarries) merged[0].value += total;
   const Shared<Gathered<A>> shares;
   shares.store(threadIdx.x, merged[0]);
   sync_block();
@@ -348,9 +368,8 @@ __global__ void __launch_bounds__(kRowThreads)
 template <class Map>
 void copy_taps(Context& context, const Mapping& mapping, const AnyElement& fill, const Map& map) {
   const int32_t pixel_bytes = mapping.channels * fill.size;
-  const uintptr_t bits = reinterpret_cast<uintptr_t>(mapping.input) |
-                         reinterpret_cast<uintptr_t>(mapping.output) | pixel_bytes | 16;
-  dispatch_size(std::max<int32_t>(bits & -bits, fill.size), [&]<class Word>(Word) {
+  const int32_t word_bytes = widest_word(mapping.input, mapping.output, pixel_bytes);
+  dispatch_size(std::max(word_bytes, fill.size), [&]<class Word>(Word) {
     Pack<unsigned char, sizeof(Word)> pattern;
     for (size_t byte = 0; byte < sizeof(Word); ++byte) pattern[byte] = fill.bytes[byte % fill.size];
     const RowTiles tiles(context, mapping.target.pixels, pixel_bytes / sizeof(Word),
