@@ -190,6 +190,53 @@ def test_integers_are_refused_where_torch_refuses_them(function):
         function(RaggedBatch.from_images(integer_images(torch.int32)))
 
 
+LONG = 20_000
+# Each takes an image that is long along the dimension `axis`, or makes one.
+LONG_SUMS = {
+    "image": lambda x, axis: x.sum((2, 3)),
+    "sum": lambda x, axis: x.sum(axis, keepdim=True),
+    "mean": lambda x, axis: x.mean(axis, keepdim=True),
+    "window": lambda x, axis: F.avg_pool2d(x, along(axis, LONG // 2), along(axis, LONG // 4)),
+    "adaptive": lambda x, axis: F.adaptive_avg_pool2d(x, along(axis, 3)),
+}
+LONG_GRADIENTS = {
+    "adaptive": lambda x, axis: F.adaptive_avg_pool2d(x, along(axis, LONG)),
+    "nearest": lambda x, axis: F.interpolate(x, along(axis, LONG)),
+    "bilinear": lambda x, axis: F.interpolate(x, along(axis, LONG), mode="bilinear"),
+    "replicate": lambda x, axis: F.pad(
+        x, (0, LONG * (axis - 2), 0, LONG * (3 - axis)), "replicate"
+    ),
+}
+
+
+def along(axis, length):
+    return (length, 1) if axis == 2 else (1, length)
+
+
+def assert_float32_precision(actual, expected):
+    """Four units in the last place, where adding one by one loses over a thousand."""
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=5e-7, atol=0, equal_nan=True)
+
+
+@cases(LONG_SUMS)
+@pytest.mark.parametrize("axis", [2, 3])
+def test_long_sums_keep_float32_precision(backend, function, axis):
+    image = torch.full((4, *along(axis, LONG)), 0.1)
+    image[1], image[2:].flatten(1)[:, 70] = torch.rand_like(image[1]), torch.tensor([INF, NAN])
+    actual = function(RaggedBatch.from_images([image]).to(backend.device), axis)[0]
+    assert_float32_precision(actual, function(image[None].double(), axis)[0])
+
+
+@cases(LONG_GRADIENTS)
+@pytest.mark.parametrize("axis", [2, 3])
+def test_long_gradients_keep_float32_precision(backend, function, axis):
+    image = torch.zeros(4, 1, 1, requires_grad=True)
+    output = function(RaggedBatch.from_images([image]).to(backend.device), axis)[0]
+    cotangent = torch.full(output.shape, 0.1)
+    (grad,) = torch.autograd.grad(output, image, cotangent.to(backend.device))
+    assert_float32_precision(grad, cotangent.double().sum((1, 2), keepdim=True))
+
+
 def extreme_images(dtype):
     """A channel for each way to be infinite, NaN or tied."""
     images = [torch.randn(8, h, w, dtype=dtype).round() for h, w in SIZES]
@@ -216,6 +263,8 @@ EXTREMES = {
     "softmax": lambda x: x.flatten(2).softmax(2),
     "log_softmax": lambda x: x.flatten(2).log_softmax(2),
     "max pool": lambda x: F.max_pool2d(x, 3, 1),
+    "global max pool": lambda x: F.adaptive_max_pool2d(x, 1),
+    "image as kernel": lambda x: F.max_pool2d(x, x.shape[2:]),
     "adaptive max pool": lambda x: F.adaptive_max_pool2d(x, 2),
 }
 

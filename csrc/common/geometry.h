@@ -16,7 +16,8 @@ struct alignas(16) Image {
   int32_t pixels;
 };
 
-// Every image has at least one pixel. Both tables end with an empty image at row `pixels`.
+// Every image has a pixel, except under the ops of reduce.h. Both tables end with an empty image at
+// row `pixels`.
 struct Geometry {
   const Image* images;  // On the kernel's device.
   const Image* host;    // For planning a launch.

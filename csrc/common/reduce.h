@@ -1,5 +1,5 @@
 // Parameters of the per-image reductions and of the broadcasts that undo them. Results of
-// reductions are [images, channels].
+// reductions are [images, channels]. Images may be empty, except in MaskedSum, but results may not.
 #pragma once
 
 #include "common/columns.h"
@@ -27,12 +27,33 @@ struct ImageMoments {
   double *mean, *variance;
 };
 
-// The first NaN, or else the first maximum, and its row within the image.
+// The first or last NaN, or else the first maximum, and its row within the image. An empty image
+// gives -inf and row 0.
 struct ImageMax {
   TR_PARAMS(ImageMax);
   Columns columns;
+  bool last_nan;
   void* values;
   int64_t* indices;
+};
+
+// Copies one element of each column to an [images, channels] output, or if transposed from an
+// [images, channels] x. It passes over an index that lies outside its image.
+struct ImagePick {
+  TR_PARAMS(ImagePick);
+  Columns columns;
+  const int64_t* indices;
+  bool transposed;
+  void* output;
+};
+
+// Each image's row of values, of any type, at every one of its pixels.
+struct ImageExpand {
+  TR_PARAMS(ImageExpand);
+  Geometry geometry;
+  int32_t row_bytes;
+  const void* values;
+  void* output;
 };
 
 // output = x * tables[0] + tables[1].

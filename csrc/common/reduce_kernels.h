@@ -1,4 +1,5 @@
-// The kernels of reduce.h. Each back end compiles them once, after its loops for columns.h.
+// The kernels of reduce.h but ImageExpand. Each back end compiles them once, after its loops for
+// columns.h, which say by kLongRuns whether a plain float32 sum of one run would lose digits.
 #pragma once
 
 #include <cmath>
@@ -14,11 +15,16 @@ struct SumReducer : Summing<A> {
   void* sum;
 
   TR_HD void add(Pair<A>& run, const Element<A>& element, Step<A> /*step*/) const {
-    run.first += kOther == Other::kNone ? element.x : element.x * element.other;
+    const A term = kOther == Other::kNone ? element.x : element.x * element.other;
+    const A rounded = run.first + term;
+    // `second` collects what the additions round away.
+    if constexpr (kLongRuns && sizeof(A) == 4) run.second += term - (rounded - run.first);
+    run.first = rounded;
   }
 
   TR_HD void finish(const Columns& columns, int32_t image, int32_t channel, Total total) const {
     const int64_t cell = columns.cell(image, channel);
+    if (kLongRuns && std::isfinite(total.second)) total.first += total.second;
     if (average) {
       store_any(sum, columns.dtype, cell, total.first / columns.geometry.images[image].pixels);
     } else {
@@ -48,7 +54,9 @@ struct MomentsReducer : Welford<A> {
   double *mean, *variance;
 
   TR_HD void finish(const Columns& columns, int32_t image, int32_t channel, Total total) const {
-    const Total moments = Welford<A>::moments(columns, image, channel, total);
+    const bool empty = columns.geometry.images[image].pixels == 0;
+    const Total moments =
+        empty ? Total{NAN, NAN} : Welford<A>::moments(columns, image, channel, total);
     mean[columns.cell(image, channel)] = moments.first;
     variance[columns.cell(image, channel)] = moments.second;
   }
@@ -58,6 +66,7 @@ struct MomentsReducer : Welford<A> {
 template <class A>
 struct MaxReducer : Summing<A> {
   static constexpr double kInitial = -HUGE_VAL;
+  bool last_nan;
   void* values;
   int64_t* indices;
 
@@ -86,7 +95,16 @@ struct MaxReducer : Summing<A> {
 
   TR_HD void finish(const Columns& columns, int32_t image, int32_t channel, Total total) const {
     store_any(values, columns.dtype, columns.cell(image, channel), total.first);
-    indices[columns.cell(image, channel)] = static_cast<int64_t>(total.second);
+    auto row = static_cast<int32_t>(total.second);
+    if (last_nan && std::isnan(total.first)) {  // Too rare to slow the main loop for.
+      const Image& where = columns.geometry.images[image];
+      const auto at = [&](int32_t own) {
+        return load_any(columns.x, columns.dtype, columns.cell(where.offset + own, channel));
+      };
+      const int32_t first = row;
+      for (row = where.pixels - 1; row > first && !std::isnan(at(row));) --row;
+    }
+    indices[columns.cell(image, channel)] = row;
   }
 };
 
@@ -108,6 +126,19 @@ struct DivideTask {
     const int64_t cell = p.columns.cell(image, channel);
     const double value = load_any(p.columns.x, p.columns.dtype, cell);
     store_any(p.output, p.columns.dtype, cell, value / p.columns.geometry.images[image].pixels);
+  }
+};
+
+struct PickTask {
+  ImagePick p;
+
+  TR_HD void operator()(int32_t image, int32_t channel) const {
+    const Image& where = p.columns.geometry.images[image];
+    const int64_t cell = p.columns.cell(image, channel), row = p.indices[cell];
+    if (row < 0 || row >= where.pixels) return;
+    const int64_t element = p.columns.cell(where.offset + static_cast<int32_t>(row), channel);
+    const double value = load_any(p.columns.x, p.columns.dtype, p.transposed ? cell : element);
+    store_any(p.output, p.columns.dtype, p.transposed ? element : cell, value);
   }
 };
 
@@ -136,8 +167,12 @@ TR_KERNEL(ImageMoments) {
 
 TR_KERNEL(ImageMax) {
   dispatch_wide(p.columns.dtype, [&]<class A>(A) {
-    reduce_columns(context, p.columns, MaxReducer<A>{{}, p.values, p.indices});
+    reduce_columns(context, p.columns, MaxReducer<A>{{}, p.last_nan, p.values, p.indices});
   });
+}
+
+TR_KERNEL(ImagePick) {
+  for_each_item(context, p.columns.geometry.count, p.columns.channels, PickTask{p});
 }
 
 TR_KERNEL(ImageAffine) {

@@ -16,6 +16,7 @@ namespace torchragged {
 
 constexpr int kLinesAtOnce = 4;     // Lines added between a load and a store of the accumulators.
 constexpr int kLinesInChunk = 256;  // The longest run that is added in float32.
+constexpr bool kLongRuns = true;
 
 inline int32_t full_fold(int32_t channels) {
   if (channels >= 128) return 1;
@@ -37,7 +38,7 @@ class Lines {
 
   // Prepares for `rows` rows of an image. Few rows do not repay repeating the constants.
   void start(int32_t image, int32_t rows) {
-    fold = rows >= 8 * full_fold_ ? full_fold_ : 1;
+    for (fold = full_fold_; fold > 1 && rows < 8 * fold;) fold /= 2;
     offset_ = columns_.geometry.images[image].offset;
     for (int table = 0; table < tables_; ++table) {
       if (const A* values = static_cast<const A*>(columns_.tables[table])) {
@@ -222,8 +223,13 @@ void reduce_columns(Context& context, const Columns& columns, const Reducer& red
       }
     });
   });
+  std::vector<Total> nothing;
   for (int32_t index = 0; index < geometry.count; ++index) {
     const Image& image = geometry.images[index];
+    if (image.pixels == 0) {
+      nothing.resize(channels, {Reducer::kInitial, 0});
+      finish(index, nothing.data());
+    }
     if (image.pixels <= chunk) continue;
     Total* totals = slot(image, 0);
     for (int32_t row = chunk; row < image.pixels; row += chunk) {

@@ -98,6 +98,7 @@ __global__ void __launch_bounds__(kRowThreads, 2)
 
 constexpr int kReduceWarps = 4;
 constexpr int kRunLength = 32;  // What one thread takes, at any level.
+constexpr bool kLongRuns = false;
 constexpr int kMergeLanes = 4;  // Channels in a merging warp.
 constexpr int kMergeSlots = kWarpSize / kMergeLanes;
 
@@ -112,8 +113,9 @@ struct Level {
   TR_HD int64_t number(int32_t offset, int32_t image) const {
     return (int64_t{offset} >> span_bits) + image;
   }
+  // An empty image has one too, which finishes it.
   TR_HD int32_t chunks(int32_t pixels) const {
-    return static_cast<int32_t>((int64_t{pixels - 1} >> span_bits) + 1);
+    return pixels == 0 ? 1 : static_cast<int32_t>((int64_t{pixels - 1} >> span_bits) + 1);
   }
   // An image of several chunks has under two per `span` rows.
   TR_HD int64_t place(int32_t offset, int32_t chunk) const { return 2 * number(offset, 0) + chunk; }
@@ -181,7 +183,7 @@ __global__ void __launch_bounds__(kReduceWarps* kWarpSize, 3)
   if (reader.channel < columns.channels) {
     reader.load_constants(columns, work.index);
     typename Reader::Row center{};
-    if (Reducer::kCentered) center = reader.load(columns, work.image.offset);
+    if (Reducer::kCentered && rows > 0) center = reader.load(columns, work.image.offset);
     Pair<A> runs[kCount];
 #pragma unroll
     for (int index = 0; index < kCount; ++index) runs[index] = {A(Reducer::kInitial), 0};

@@ -15,6 +15,7 @@ namespace torchragged {
 namespace {
 
 constexpr int64_t kMaxChannels = 1 << 24;
+constexpr int64_t kMaxLines = 1 << 30;  // Geometry::find adds two indices.
 
 using StreamGetter = int32_t (*)(int32_t, void**);
 
@@ -61,11 +62,13 @@ void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #endif
 }
 
-Call::Call(const char* op, const Tensor& main_operand) : op_(op), main_operand_(main_operand) {
+Call::Call(const char* op, const Tensor& main_operand, Items items)
+    : op_(op), main_operand_(main_operand), items_(items) {
   check(main_operand.defined() && main_operand.dim() == 2,
         "expected packed values of shape [pixels, channels]");
-  check(main_operand.size(1) >= 1 && main_operand.size(1) <= kMaxChannels, "expected 1 to ",
-        kMaxChannels, " channels, got ", main_operand.size(1));
+  const int64_t least = items == Items::kLines ? 0 : 1;
+  check(main_operand.size(1) >= least && main_operand.size(1) <= kMaxChannels, "expected ", least,
+        " to ", kMaxChannels, " channels, got ", main_operand.size(1));
   if (main_operand.is_cuda()) {
     device = main_operand.get_device_index();
     guard_.emplace(device);
@@ -118,14 +121,17 @@ Geometry Call::geometry(const Tensor& sizes, int64_t pixels) {
             sizes.dim() == 2 && sizes.size(1) == 2,
         "image sizes must be an int64 CPU tensor of shape [images, 2]");
   const int64_t count = sizes.size(0);
-  check(count >= 1 && count <= kMaxImages, "expected 1 to ", kMaxImages, " images, got ", count);
+  const bool lines = items_ == Items::kLines;
+  const int64_t least = lines ? 0 : 1, most = lines ? kMaxLines : kMaxImages;
+  const int64_t longest = lines ? kMaxPixels : kMaxSide;
+  check(count >= least && count <= most, "expected ", least, " to ", most, " images, got ", count);
   const auto* size = static_cast<const int64_t*>(contiguous(sizes));
   std::vector<Image>& table = tables_.emplace_back(count + 1);
   int64_t offset = 0;
   for (int64_t index = 0; index < count; ++index) {
     const int64_t height = size[2 * index], width = size[2 * index + 1];
-    check(height >= 1 && width >= 1 && height <= kMaxSide && width <= kMaxSide, "image ", index,
-          " is ", height, "x", width, "; a side must be 1 to ", kMaxSide);
+    check(std::min(height, width) >= least && std::max(height, width) <= longest, "image ", index,
+          " is ", height, "x", width, "; a side must be ", least, " to ", longest);
     check(offset + height * width <= kMaxPixels, "a batch holds at most ", kMaxPixels, " pixels");
     table[index] = {.height = static_cast<int32_t>(height),
                     .width = static_cast<int32_t>(width),
@@ -172,7 +178,9 @@ const void* Call::read_main_operand() { return contiguous(main_operand_); }
 
 Tensor Call::allocate(const Ints& shape, std::optional<ScalarType> type) const {
   Ints strides(shape.size(), 1);
-  for (size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * shape[axis];
+  for (size_t axis = shape.size(); axis-- > 1;) {
+    strides[axis - 1] = strides[axis] * std::max<int64_t>(shape[axis], 1);
+  }
   return allocate_strided(shape, strides, type.value_or(main_operand_.scalar_type()));
 }
 

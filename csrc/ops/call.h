@@ -15,10 +15,14 @@ namespace torchragged {
 // Faulting in a large result 4 KiB at a time can take longer than computing it.
 void prefer_huge_pages(const Tensor& tensor);
 
+// What an op takes as images. Lines are what a reduction runs along: they may be empty or as long
+// as a batch, and there may be none of them, or no channels.
+enum class Items { kImages, kLines };
+
 class Call final : public Context {
  public:
   // The main operand is [pixels, channels]. It sets the device and the element type.
-  Call(const char* op, const Tensor& main_operand);
+  Call(const char* op, const Tensor& main_operand, Items items = Items::kImages);
 
   template <class... Parts>
   void check(bool condition, const Parts&... parts) const {
@@ -64,6 +68,7 @@ class Call final : public Context {
 
   const char* op_;
   Tensor main_operand_;
+  Items items_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   std::vector<Tensor> kept_;
   std::vector<std::vector<Image>> tables_;

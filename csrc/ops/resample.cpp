@@ -110,36 +110,6 @@ Tensor reframe(const Tensor& x, const Tensor& sizes, const Tensor& out_sizes, in
   return output;
 }
 
-// Images of one pixel, replicated.
-Tensor image_expand(const Tensor& values, const Tensor& sizes, int64_t pixels) {
-  Call call("image_expand", values);
-  const Geometry target = call.geometry(sizes, pixels);
-  call.expect("values", values, {target.count, call.channels()});
-  std::vector<Image> table(target.count + 1,
-                           Image{.height = 0, .width = 0, .offset = target.count, .pixels = 0});
-  for (int32_t index = 0; index < target.count; ++index) {
-    table[index] = {.height = 1, .width = 1, .offset = index, .pixels = 1};
-  }
-  const Geometry source{.images = call.upload(table.data(), target.count + 1),
-                        .host = table.data(),
-                        .count = target.count,
-                        .pixels = target.count};
-  Tensor output = call.allocate({pixels, call.channels()});
-  const Mapping mapping{.source = source,
-                        .target = target,
-                        .channels = call.channels(),
-                        .input = call.read_main_operand(),
-                        .output = output.data_ptr()};
-  const FrameMap map{
-      .origin = {}, .origins = nullptr, .steps = {1, 1}, .border = Border::kReplicate};
-  call.run(Reframe{.mapping = mapping,
-                   .dtype = Dtype{},
-                   .element = element_of(call, values),
-                   .map = map,
-                   .transposed = false});
-  return output;
-}
-
 // The transpose is pixel_unshuffle.
 Tensor pixel_shuffle(const Tensor& x, const Tensor& sizes, const Tensor& out_sizes,
                      int64_t out_pixels, bool transposed, int64_t factor) {
@@ -178,7 +148,6 @@ TR_OP(resize,
       TR_LINEAR_MAP "int mode, bool align_corners, float? scale_y, float? scale_x) -> Tensor")
 TR_OP(reframe,
       TR_LINEAR_MAP "Tensor? origins, int[] origin, int[] step, int mode, Tensor? fill) -> Tensor")
-TR_OP(image_expand, "(Tensor values, Tensor sizes, SymInt pixels) -> Tensor")
 TR_OP(pixel_shuffle, TR_LINEAR_MAP "int factor) -> Tensor")
 
 }  // namespace torchragged

@@ -197,6 +197,8 @@ def test_opcheck():
     torch.library.opcheck(ops.masked_sum, (x, other, sizes))
     torch.library.opcheck(ops.image_moments, (x, sizes))
     torch.library.opcheck(ops.image_max, (x, sizes))
+    torch.library.opcheck(ops.image_max, (x, sizes, True, True))
+    torch.library.opcheck(ops.image_pick, (values, torch.zeros(5, 3).long(), sizes, len(x), True))
     torch.library.opcheck(ops.image_affine, (x, values, torch.randn(5, 3).requires_grad_(), sizes))
     torch.library.opcheck(ops.image_expand, (values, sizes, len(x)))
     torch.library.opcheck(ops.divide_by_pixels, (values, sizes, len(x)))

@@ -1,6 +1,10 @@
 """Reductions from [P, C] to [N, C] over each image's pixels, and the broadcasts that undo them.
 
 "Wide" is the type in which sums accumulate: float32, or float64 for float64 values.
+
+But for `masked_sum`, these ops take empty images, none at all, no channels, and sides as long as a
+batch. So any lines that are to be reduced can stand for the images. The sum of an empty one is 0,
+and its mean and variance are NaN.
 """
 
 from typing import Any
@@ -8,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchragged._ops import pool
 from torchragged._ops.linear import by_parts
 from torchragged._ops.registration import Gradients, Saved, register
 
@@ -94,20 +97,32 @@ def centered_affine(x: Tensor, mean: Tensor, scale: Tensor, shift: Tensor, sizes
     return image_affine(centered, scale.to(wide), (shift - (mean - center) * scale).to(wide), sizes)
 
 
-def _fake_max(x: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+def _fake_max(x: Tensor, sizes: Tensor, *flags: bool) -> tuple[Tensor, Tensor]:
     return _per_image(x, sizes, x.dtype), _per_image(x, sizes, torch.int64)
 
 
 def _save_max(ctx: Any, inputs: Saved, output: Saved) -> None:
-    x, sizes = inputs
+    x, sizes, *_ = inputs
     ctx.pixels = x.shape[0]
     ctx.save_for_backward(sizes, output[1])
 
 
 def _max_backward(ctx: Any, saved: Saved, grad: Tensor, _: Tensor) -> Gradients:
     sizes, indices = saved
-    ones = torch.ones_like(sizes)
-    return (pool.route(grad, ones, sizes, ctx.pixels, True, indices.int(), None, ()),)
+    return (_pick(grad, indices, sizes, ctx.pixels, True),)
+
+
+def _fake_pick(x: Tensor, indices: Tensor, sizes: Tensor, pixels: int, transposed: bool) -> Tensor:
+    return x.new_empty(pixels if transposed else sizes.shape[0], x.shape[1])
+
+
+def _save_pick(ctx: Any, inputs: Saved, output: Tensor) -> None:
+    _, indices, sizes, ctx.pixels, ctx.transposed = inputs
+    ctx.save_for_backward(indices, sizes)
+
+
+def _pick_backward(ctx: Any, saved: Saved, grad: Tensor) -> Gradients:
+    return (_pick(grad, *saved, ctx.pixels, not ctx.transposed),)
 
 
 def _fake_expand(values: Tensor, sizes: Tensor, pixels: int) -> Tensor:
@@ -149,9 +164,11 @@ def _affine_backward(ctx: Any, saved: Saved, grad: Tensor) -> Gradients:
 _sum = register("image_sum", _fake_sum, _save_sum, _sum_backward)
 _masked_sum = register("masked_sum", _fake_masked, _save_masked, _masked_backward)
 _divide_by_pixels = register("divide_by_pixels", _fake_same_shape, _save_sizes, _divide_backward)
+_pick = register("image_pick", _fake_pick, _save_pick, _pick_backward)
 # (x, sizes) -> float64 mean and biased variance.
 image_moments = register("image_moments", _fake_moments, _save_moments, _moments_backward)
-# (x, sizes) -> the first NaN or else the first maximum, and its int64 row within the image.
+# (x, sizes, last_nan=False, allow_empty=False) -> the first or last NaN or else the first maximum,
+# and its int64 row within the image. An empty image is refused, or if allowed gives -inf.
 image_max = register("image_max", _fake_max, _save_max, _max_backward)
 # (values, sizes, pixels) -> each image's row of values at every one of its pixels; any dtype.
 image_expand = register("image_expand", _fake_expand, _save_sizes, _expand_backward)

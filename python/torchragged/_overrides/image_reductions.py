@@ -190,11 +190,19 @@ def all_true(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
     return found.to(torch.uint8) if values.dtype == torch.uint8 else found
 
 
+def _shift(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
+    """The maximum that keeps exponentials from overflowing, or -inf for an empty image."""
+    last_nan, allow_empty = False, True
+    top = image_max(as_matrix(values.detach()), geometry.sizes, last_nan, allow_empty)[0]
+    top = with_channels_of(top, values)
+    return top.amax(axes, keepdim=True) if axes else top
+
+
 def logsumexp(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
     values = autocast.for_op("logsumexp", values)
     values = values.to(torch.get_default_dtype()) if _is_integral(values) else values
     wide = convert(values, wide_type(values.dtype))
-    top = largest(wide.detach().real, geometry, axes).nan_to_num(neginf=0)
+    top = _shift(wide.real, geometry, axes).nan_to_num(neginf=0)
     powers = (wide - expand_rows(top, geometry)).exp()
     sums = by_parts(lambda part: _wide_sum(part, geometry, axes), powers)
     return convert(sums.log() + top, values.dtype)
@@ -204,7 +212,7 @@ def log_softmax(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
     """At every pixel, in the wide dtype."""
     _require_floats(values, "softmax")
     wide = convert(values, wide_type(values.dtype))
-    shifted = wide - expand_rows(largest(wide.detach(), geometry, axes), geometry)
+    shifted = wide - expand_rows(_shift(wide, geometry, axes), geometry)
     return shifted - expand_rows(_wide_sum(shifted.exp(), geometry, axes).log(), geometry)
 
 

@@ -75,7 +75,8 @@ def _global_average(input: RaggedBatch, values: Tensor) -> Tensor:
 
 
 def _global_max(input: RaggedBatch, values: Tensor) -> Tensor:
-    return _as_1x1(image_max(as_matrix(values), input._geometry.sizes)[0], values)
+    last_nan = True  # Which pooling gives the gradient to.
+    return _as_1x1(image_max(as_matrix(values), input._geometry.sizes, last_nan)[0], values)
 
 
 @override(F.max_pool2d, torch.max_pool2d)
