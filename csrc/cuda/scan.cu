@@ -1,6 +1,7 @@
 // A warp scans a chunk of rows over a strip of channels, and ignores where segments end. A first
 // pass finds each chunk's last state, a scan of those gives what each inherits, and a second pass
-// writes. The order of the joins is fixed, so results repeat exactly.
+// writes. The order of the joins is fixed, so results repeat exactly. In exact mode, chunks end
+// where segments do.
 #include <algorithm>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct ScanChunks {
   int32_t channels;
   int32_t width, depth;  // The channels and the rows that a warp takes in one step.
   uint32_t strips, warps;
+  const int64_t* bounds;  // Each chunk's first row, then `rows`. Null if chunks are equally long.
 };
 
 // The segment of rows that only rise.
@@ -73,11 +75,12 @@ __global__ void __launch_bounds__(kScanThreads, 4)
   const int slot = lane / width, column = lane % width;
   const int64_t chunk = warp / chunks.strips, channel = warp % chunks.strips * width + column;
   const bool active = slot < depth && channel < chunks.channels;
-  const int64_t first = chunk * kStepsInChunk * depth;
-  const int64_t end = min(first + int64_t{kStepsInChunk} * depth, chunks.rows);
+  const int64_t first = chunks.bounds ? chunks.bounds[chunk] : chunk * kStepsInChunk * depth;
+  const int64_t end = chunks.bounds ? chunks.bounds[chunk + 1]
+                                    : min(first + int64_t{kStepsInChunk} * depth, chunks.rows);
 
   auto carried = Rule::identity();
-  if (output && chunk > 0 && active) {
+  if (output && states && chunk > 0 && active) {
     carried = load_global(states + (chunk - 1) * chunks.channels + channel);
   }
   SegmentCursor segment;
@@ -113,6 +116,18 @@ __global__ void __launch_bounds__(kScanThreads, 4)
   }
 }
 
+// Chunks that count from each segment's start, so that no other segment changes how it is rounded.
+std::vector<int64_t> bounds_within(const std::vector<int64_t>& starts, int64_t chunk_rows) {
+  std::vector<int64_t> bounds;
+  for (size_t index = 0; index + 1 < starts.size(); ++index) {
+    for (int64_t row = starts[index]; row < starts[index + 1]; row += chunk_rows) {
+      bounds.push_back(row);
+    }
+  }
+  bounds.push_back(starts.back());
+  return bounds;
+}
+
 // The next row lies `pitch` elements on.
 template <class Rule>
 void scan_rows(Context& context, const std::vector<int64_t>& starts, int32_t channels,
@@ -120,7 +135,9 @@ void scan_rows(Context& context, const std::vector<int64_t>& starts, int32_t cha
   using State = typename Rule::State;
   const int32_t width = std::min(channels, kWarpSize), depth = kWarpSize / width;
   const int64_t chunk_rows = int64_t{kStepsInChunk} * depth, strips = ceil_div(channels, width);
-  const int64_t count = ceil_div(starts.back(), chunk_rows);
+  const bool exact = context.option("exact") != 0;
+  const auto bounds = exact ? bounds_within(starts, chunk_rows) : std::vector<int64_t>{};
+  const int64_t count = exact ? std::ssize(bounds) - 1 : ceil_div(starts.back(), chunk_rows);
   check(count * strips <= kMaxGridX, "torchragged: too many elements for a scan on CUDA");
   ScanChunks chunks{.starts = context.upload(starts.data(), std::ssize(starts)),
                     .segments = std::ssize(starts) - 1,
@@ -130,7 +147,8 @@ void scan_rows(Context& context, const std::vector<int64_t>& starts, int32_t cha
                     .width = width,
                     .depth = depth,
                     .strips = static_cast<uint32_t>(strips),
-                    .warps = 0};
+                    .warps = 0,
+                    .bounds = exact ? context.upload(bounds.data(), std::ssize(bounds)) : nullptr};
   const auto pass = [&](int64_t chunk_count, typename Rule::Output* target, State* states) {
     chunks.warps = chunk_count * strips;
     const int64_t blocks = ceil_div<int64_t>(chunks.warps, kScanThreads / kWarpSize);
@@ -138,7 +156,7 @@ void scan_rows(Context& context, const std::vector<int64_t>& starts, int32_t cha
                               input, target, states);
   };
   State* inherited = nullptr;
-  if (count > 1) {
+  if (count > (exact ? chunks.segments : 1)) {
     const int64_t givers = count - 1;  // Nothing inherits from the last chunk.
     State* last_states = context.scratch<State>(givers * channels);
     inherited = context.scratch<State>(givers * channels);
@@ -146,10 +164,11 @@ void scan_rows(Context& context, const std::vector<int64_t>& starts, int32_t cha
     // A chunk in which a segment starts owes its last state nothing from earlier ones.
     std::vector<int64_t> chunk_starts{0};
     for (const int64_t start : starts) {
-      if (start >= givers * chunk_rows) break;
-      if (start >= (chunk_starts.back() + 1) * chunk_rows) {
-        chunk_starts.push_back(start / chunk_rows);
-      }
+      const int64_t chunk =
+          exact ? std::lower_bound(bounds.begin(), bounds.end(), start) - bounds.begin()
+                : start / chunk_rows;
+      if (chunk >= givers) break;
+      if (chunk > chunk_starts.back()) chunk_starts.push_back(chunk);
     }
     chunk_starts.push_back(givers);
     scan_rows<OfStates<typename Rule::Wide>>(context, chunk_starts, channels, channels, last_states,
