@@ -20,5 +20,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_sets", &tr::instruction_sets);
   module.def("set_backend", &tr::set_backend, pybind11::arg("cuda"), pybind11::arg("path"));
   module.def("set_option", &tr::set_option);
+  module.def("add_to_option", &tr::add_to_option);
+  module.def("get_option", [](const std::string& name) { return tr::get_option(name.c_str()); });
   module.def("table_uploads", &tr::table_uploads);
 }

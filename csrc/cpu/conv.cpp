@@ -85,14 +85,17 @@ Pass backward_pass(const ConvInputGrad& p) {
   return pass;
 }
 
-void convolve(Context& context, const Pass& pass) {
+void convolve(Context& context, Pass pass) {
+  pass.exact = context.option("exact") != 0;
   if (pass.dtype == Dtype::kFloat64) return convolve_direct<double>(context, pass);
-  if (!convolve_winograd(context, pass)) convolve_direct<float>(context, pass);
+  if (pass.exact || !convolve_winograd(context, pass)) convolve_direct<float>(context, pass);
 }
 
 void weight_grad(Context& context, const WeightPass& p) {
   if (p.pass.dtype == Dtype::kFloat64) return weight_grad_direct<double>(context, p);
-  if (!weight_grad_winograd(context, p)) weight_grad_direct<float>(context, p);
+  if (context.option("exact") || !weight_grad_winograd(context, p)) {
+    weight_grad_direct<float>(context, p);
+  }
 }
 
 }  // namespace

@@ -14,7 +14,9 @@ bool is_matrix_product(const ConvLayer& layer) {
 void run(Context& context, const Pass& pass) {
   if (try_depthwise(context, pass)) return;
   if (!is_matrix_product(pass.layer)) return run_direct(context, pass);
-  if (try_stem(context, pass) || try_few_outputs(context, pass) || try_wgmma(context, pass)) return;
+  if (try_stem(context, pass) || try_few_outputs(context, pass)) return;
+  // The batch decides the tile. Every tile runs the same mma.sync, but a wgmma of its own shape.
+  if (!context.option("exact") && try_wgmma(context, pass)) return;
   pass.input_grad ? run_input_grad_gemm(context, pass) : run_forward_gemm(context, pass);
 }
 

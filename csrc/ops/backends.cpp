@@ -47,6 +47,11 @@ int64_t set_option(const std::string& name, int64_t value) {
   return std::exchange(options[name], value);
 }
 
+void add_to_option(const std::string& name, int64_t change) {
+  const auto lock = lock_process_state();
+  options[name] += change;
+}
+
 int64_t get_option(const char* name) {
   const auto lock = lock_process_state();
   const auto found = options.find(name);

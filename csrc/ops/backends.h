@@ -13,6 +13,7 @@ void* find_kernel(bool cuda, const char* symbol);
 
 // Returns the value that it replaces.
 int64_t set_option(const std::string& name, int64_t value);
+void add_to_option(const std::string& name, int64_t change);
 int64_t get_option(const char* name);
 
 // How many tables were not in the cache of table_cache.h.

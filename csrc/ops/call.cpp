@@ -141,8 +141,7 @@ Geometry Call::geometry(const Tensor& sizes, int64_t pixels) {
   }
   check(offset == pixels, "the image sizes add up to ", offset, " pixels, not ", pixels);
   table[count] = {.height = 0, .width = 0, .offset = static_cast<int32_t>(offset), .pixels = 0};
-  const bool on_host = !main_operand_.is_cuda() && !option("emulated");
-  return {.images = on_host ? table.data() : upload(table.data(), count + 1),
+  return {.images = runs_cuda_kernels() ? upload(table.data(), count + 1) : table.data(),
           .host = table.data(),
           .count = static_cast<int32_t>(count),
           .pixels = static_cast<int32_t>(offset)};
@@ -207,8 +206,7 @@ void* Call::scratch_bytes(int64_t bytes) {
 }
 
 const void* Call::upload_bytes(const void* host, int64_t bytes) {
-  if (main_operand_.is_cuda() || option("emulated"))
-    return keep(table_on_device(main_operand_, stream, host, bytes));
+  if (runs_cuda_kernels()) return keep(table_on_device(main_operand_, stream, host, bytes));
   return std::memcpy(scratch_bytes(bytes), host, bytes);
 }
 
@@ -217,10 +215,17 @@ void Call::run_parallel(int64_t count, int64_t grain, ErasedBody call, const voi
                               [&](int64_t begin, int64_t end) { call(body, begin, end); });
 }
 
+bool Call::runs_cuda_kernels() const { return main_operand_.is_cuda() || option("emulated"); }
+
 void* Call::keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)).data_ptr(); }
 
 const void* Call::contiguous(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor.const_data_ptr() : keep(torch::stable::contiguous(tensor));
+  if (!tensor.is_contiguous()) return keep(torch::stable::contiguous(tensor));
+  // A slice of a batch may start anywhere, and CUDA kernels add in another order if it is
+  // unaligned.
+  const bool aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  if (!aligned && option("exact") && runs_cuda_kernels()) return keep(torch::stable::clone(tensor));
+  return tensor.const_data_ptr();
 }
 
 }  // namespace torchragged

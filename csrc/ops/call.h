@@ -63,6 +63,7 @@ class Call final : public Context {
 
  private:
   void run_parallel(int64_t count, int64_t grain, ErasedBody call, const void* body) override;
+  bool runs_cuda_kernels() const;  // On a card or under the emulator.
   void* keep(Tensor tensor);
   const void* contiguous(const Tensor& tensor);
 

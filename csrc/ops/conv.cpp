@@ -1,5 +1,6 @@
 #include "common/conv.h"
 
+#include "common/reduce.h"
 #include "ops/call.h"
 #include "ops/window.h"
 
@@ -37,7 +38,7 @@ ConvLayer make_layer(const Call& call, const Geometry& source, const Geometry& t
   layer.out_channels = static_cast<int32_t>(out_channels);
   layer.groups = static_cast<int32_t>(groups);
   layer.dtype = call.dtype();
-  layer.allow_tf32 = allow_tf32;
+  layer.allow_tf32 = allow_tf32 && !call.option("exact");
   return layer;
 }
 
@@ -56,6 +57,20 @@ void attach_weight(const Call& call, ConvLayer& layer, const Tensor& weight) {
 
 void check_weight_rank(const Call& call, const Tensor& weight) {
   call.check(weight.defined() && weight.dim() == 4, "weight must have 4 dimensions");
+}
+
+// The pooled kernels cut their sums at rows of the batch, and ImageSum at rows of the image.
+void convolve_then_average(Call& call, ConvForward p) {
+  void* means = p.output;
+  const Tensor map = call.allocate({p.layer.target.pixels, p.layer.out_channels});
+  p.output = map.data_ptr();
+  call.run(p);
+  Columns columns{};
+  columns.geometry = p.layer.target;
+  columns.channels = p.layer.out_channels;
+  columns.dtype = p.layer.dtype;
+  columns.x = p.output;
+  call.run(ImageSum{.columns = columns, .average = true, .sum = means});
 }
 
 template <bool kPooled>
@@ -81,10 +96,12 @@ Tensor convolve(const Tensor& input, const Tensor& weight, const OptionalTensor&
   p.activation = call.activation(activation);
   Tensor output = call.allocate({kPooled ? p.layer.target.count : out_pixels, channels});
   p.output = output.data_ptr();
-  if constexpr (kPooled) {
-    call.run(ConvAveragePool{.forward = p});
-  } else {
+  if (!kPooled) {
     call.run(p);
+  } else if (call.option("exact")) {
+    convolve_then_average(call, p);
+  } else {
+    call.run(ConvAveragePool{.forward = p});
   }
   return output;
 }

@@ -2,6 +2,7 @@
 
 from torchragged import _overrides, nn  # noqa: F401
 from torchragged._batch import RaggedBatch, _rebuild_batch  # noqa: F401
+from torchragged._exact import exact_mode, is_exact_mode_enabled, set_exact_mode
 from torchragged._per_image import per_image
 from torchragged.data.collation import Collate, collate
 from torchragged.data.files import ImageFolder, read_image
@@ -18,8 +19,11 @@ __all__ = [
     "channel_stats",
     "collate",
     "decollate",
+    "exact_mode",
     "fuse",
+    "is_exact_mode_enabled",
     "nn",
     "per_image",
     "read_image",
+    "set_exact_mode",
 ]

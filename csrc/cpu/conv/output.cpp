@@ -74,7 +74,8 @@ void Output<A>::put(A* const* rows, const int32_t* pixels, int64_t count) {
   const bool in_place = is_direct(pass_) && rows[0] == place(pixels[0]);
   const bool plain = !pass_.residual && pass_.activation == Activation::kNone;
   if (in_place && plain) return;
-  const bool joins_rows = in_place && channels_ == pass_.out_channels();
+  // The compiler may fuse other multiplications and additions in a loop's tail than in its vectors.
+  const bool joins_rows = in_place && channels_ == pass_.out_channels() && !pass_.exact;
   for (int64_t i = 0, run = 1; i < count; i += run) {
     const int64_t offset = pixels[i] * pass_.out_channels() + channel_;
     for (run = 1; joins_rows && i + run < count && pixels[i + run] == pixels[i] + run;) ++run;

@@ -38,6 +38,7 @@ struct Pass {
   Activation activation;
   void* output;
   bool pooled;
+  bool exact;        // No rounding may depend on where a pixel lies in the batch.
   const bool* only;  // If set, says for each image whether to compute it.
 
   int64_t in_channels() const { return groups * inputs; }
