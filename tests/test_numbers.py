@@ -338,6 +338,11 @@ def test_a_size_keeps_its_range_beside_half_precision():
     assert_as_alone(function, [torch.rand(2, h, w).half() for h, w in SIZES])
 
 
+def test_a_size_as_eps_is_not_taken_for_a_row_of_channels():
+    images = [torch.randn(len(SIZES), h, w) for h, w in SIZES]
+    assert_as_alone(lambda x: F.normalize(x, eps=x.shape[3]), images)
+
+
 def test_a_condition_on_sizes_selects():
     x = RaggedBatch.from_images([torch.ones(1, h, w) for h, w in SIZES])
     assert torch.where(x.shape[3] > 5, x, 0).amax((1, 2, 3)).tolist() == [1, 0, 1]

@@ -227,7 +227,7 @@ def linalg_norm(
 def normalize(func: Function, input: Any, p: float = 2, dim: Any = 1, eps: float = 1e-12) -> Tensor:
     length = vector_norm(func, input, p, dim, True)
     if isinstance(length, RaggedBatch):
-        return wrap_like(unwrap(input) / unwrap(length).clamp_min(eps), input)
+        return pointwise(torch.div, input, pointwise(torch.clamp_min, length, eps))
     return pointwise(torch.div, input, length.clamp_min(eps))
 
 
