@@ -132,6 +132,8 @@ stage_benchmark() {
 }
 
 if [ "${1:-}" = --inside ]; then
+  # Background jobs ignore the interrupt. `timeout` gave this stage a process group of its own.
+  trap 'kill -KILL 0' INT
   "stage_$2"
   exit
 fi

@@ -78,6 +78,8 @@ def pytest_runtest_teardown(item):
                 os._exit(1)
             item.session.shouldfail = "the card faulted"
             raise
+        if item.get_closest_marker("hardware"):
+            torch.cuda.empty_cache()  # Some take gigabytes, and the workers share the card.
 
 
 @pytest.hookimpl(wrapper=True)

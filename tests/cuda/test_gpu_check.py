@@ -69,9 +69,10 @@ def test_the_stages_share_the_whole_budget(tmp_path):
 
 
 def test_a_stage_that_hangs_leaves_time_for_the_next(tmp_path):
-    variables = with_tools(tmp_path, slow='[[ $* != *"torchragged check"* ]] || exec sleep 1000')
-    gpu_check(tmp_path, "check", "tests", PYTHON="slow", BUDGET="8", **variables)
-    assert re.search("check +OUT OF TIME.*\ntests +passed", (tmp_path / "summary.txt").read_text())
+    variables = with_tools(tmp_path, **{"compute-sanitizer": "sleep 100"})
+    gpu_check(tmp_path, "sanitizer", "tests", PYTHON="true", BUDGET="8", **variables)
+    summary = (tmp_path / "summary.txt").read_text()
+    assert re.search("sanitizer +OUT OF TIME.*\ntests +passed", summary)
 
 
 @pytest.mark.slow

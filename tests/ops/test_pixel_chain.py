@@ -71,6 +71,7 @@ def test_buffers_aligned_to_one_element(backend, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.hardware
 def test_offsets_beyond_31_bits(backend):
     if backend.name == "emulator":
         pytest.skip("would take hours")
