@@ -12,6 +12,7 @@ from ops.test_conv_cuda import on_cuda_kernels
 
 from oracle import FLOAT_TYPES, assert_close
 from torchragged import RaggedBatch
+from torchragged._ops import scan
 from torchragged._ops.standardize import standardize
 from torchragged.nn.functional import sample_norm
 
@@ -41,6 +42,18 @@ LAYERS = {
 @on_cuda_kernels
 def test_layer(backend, name, dtype, channels):
     check_alone(LAYERS[name], batch(SIZES, channels), device=backend.device, dtype=dtype)
+
+
+@on_cuda_kernels
+def test_norm_and_activation_on_an_image_that_several_blocks_share(backend):
+    x = batch([(50, 47), (2, 2)], 8)
+    check_alone(LAYERS["norm and SiLU"], x, device=backend.device, dtype=torch.float32)
+
+
+@on_cuda_kernels
+def test_product_of_integers_that_several_warps_share(backend):
+    x = torch.randint(-9, 9, (5000, 3)) * 2 + 1
+    assert_close(scan.cumprod(x.to(backend.device), torch.tensor([5000])), x.cumprod(0))
 
 
 @pytest.mark.parametrize(
