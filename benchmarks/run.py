@@ -104,7 +104,7 @@ def _workloads(arguments: argparse.Namespace) -> list[Workload]:
             raise ValueError(f"no workload is called {name}: choose from {', '.join(known)}")
         count, shrink = (32, 1) if arguments.device == "cuda" else _CPU_BATCHES.get(name, (8, 1))
         if arguments.effort == "quick":
-            count, shrink = (8, 1) if arguments.device == "cuda" else (3, max(2, 3 * shrink))
+            count, shrink = 3, 1 if arguments.device == "cuda" else max(2, 3 * shrink)
         workloads.append(
             Workload(name, files[name] if name in files else generate(name), count, shrink)
         )

@@ -107,13 +107,13 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--wgmma", action="store_true", help="Hopper's tiles instead")
     parser.add_argument("--match", default="", metavar="TEXT", help="only rows with this text")
     parser.add_argument("--sizes", nargs="+", default=[], type=Path, help="the first is used")
-    parser.add_argument("--quick", action="store_true", help="8 images and two rounds")
+    parser.add_argument("--quick", action="store_true", help="3 images and two rounds")
     arguments = parser.parse_args(argv)
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU")
     name = arguments.sizes[0].stem if arguments.sizes else "photos"
     listed = read_sizes(arguments.sizes[0]) if arguments.sizes else generate(name)
-    workload = Workload(name, listed, 8 if arguments.quick else 32)
+    workload = Workload(name, listed, 3 if arguments.quick else 32)
     effort = "quick" if arguments.quick else "default"
     settings = Settings(torch.device("cuda"), torch.bfloat16, [workload], effort, arguments.wgmma)
     return not sweep(settings, arguments.match)

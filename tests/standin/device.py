@@ -85,6 +85,7 @@ def _answer_for_cuda(torch):
         is_bf16_supported=constant(True),
         is_current_stream_capturing=constant(False),
         device_count=constant(1),
+        set_device=constant(None),
         current_device=constant(0),
         _exchange_device=constant(0),
         _maybe_exchange_device=constant(0),

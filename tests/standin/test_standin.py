@@ -70,10 +70,30 @@ def test_the_sanitizer_sees_every_kernel(tmp_path):
     assert sorted(tools) == ["memcheck", "racecheck", "synccheck"]
 
 
+SMALL_CHECK = """
+import sys, torch
+from torchragged.__main__ import main
+from torchragged._check import report, timing
+
+for case, _ in report.TIMED:
+    timing.time_layer(case, 4, torch.device("cuda"))
+report.TIMED = []
+cpu = torch.device("cpu")
+report.FAMILIES = {name: family for name, family in report.FAMILIES.items() if family.runs_on(cpu)}
+sys.exit(main(["check", "--device", "cuda"]))
+"""
+
+
+def test_the_check_command():
+    """Less the sizes that are meant for a card, which would take many minutes."""
+    output = run(interpreter(), "-c", SMALL_CHECK, STANDIN_KERNELS="cpu")
+    assert "not hardware" in output and "checks passed" in output
+
+
 def test_the_stages_that_time(tmp_path):
-    rehearse(tmp_path, "check", "targets", "wgmma", "sweep", "benchmark", kernels="cpu")
+    rehearse(tmp_path, "targets", "wgmma", "sweep", "benchmark", kernels="cpu")
     timed = rows(tmp_path / "targets.json")
-    assert {"ResNet-50 training, 8 photos", "ResNet-18 training, 8 crops"} < set(timed)
+    assert {"ResNet-50 training, 3 photos", "ResNet-18 training, 3 crops"} < set(timed)
     assert not any(row["targets"] for row in timed.values())
 
 
@@ -81,7 +101,7 @@ def test_a_step_makes_few_uploads_and_never_waits(tmp_path):
     rehearse(tmp_path, "host")
     timed = rows(tmp_path / "host.json")
     assert "conv, ReLU, add and pool" in timed
-    counts = timed["ResNet-50 training, 8 photos"]["counts"]
+    counts = timed["ResNet-50 training, 3 photos"]["counts"]
     ragged, dense = counts["ragged"], counts["yardstick"]
     assert ragged["launches"] >= 3 * 53 and dense["launches"] == 0  # It has 53 convolutions.
     assert ragged["waits"] == ragged["pageable_uploads"] == 0
