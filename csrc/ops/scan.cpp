@@ -26,14 +26,14 @@ Ints segment_starts(const Call& call, const Tensor& lengths, int64_t rows) {
 
 Tensor run_scan(const char* op, const Tensor& x, const Tensor& lengths, ScanKind kind,
                 bool reversed) {
-  Call call(op, x);
+  Call call(op, x, Items::kLines);
   const bool integers = x.scalar_type() == ScalarType::Long && kind != ScanKind::kLogSumExp;
   const Dtype dtype = integers ? Dtype::kFloat64 : call.dtype();
   const Ints starts = segment_starts(call, lengths, x.size(0));
   const bool indices = kind == ScanKind::kHighest || kind == ScanKind::kLowest;
   Tensor output =
       call.allocate({x.size(0), x.size(1)}, indices ? ScalarType::Long : x.scalar_type());
-  if (x.size(0) == 0) return output;
+  if (x.numel() == 0) return output;
   call.run(Scan{.kind = kind,
                 .reversed = reversed,
                 .integers = integers,

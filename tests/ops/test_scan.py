@@ -83,6 +83,16 @@ def test_special_values_stay_in_their_segment(backend, name):
     check(backend, name, x, lengths, gradient=name != "cumprod")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_product_stays_in_range_though_its_later_factors_do_not(backend, dtype):
+    for channels in 1, 40:
+        x = torch.ones(300, channels, dtype=dtype)
+        x[1], x[2], x[3], x[4] = 2.0**-100, 2.0**100, 2.0**100, 2.0**-100
+        x[10], x[70:72], x[140:142] = 2.0**100, 2.0**-100, 2.0**100
+        y = scan.cumprod(x.to(backend.device), torch.tensor([300]))
+        assert torch.equal(y.cpu(), x.double().cumprod(0).to(dtype))
+
+
 def test_product_gradient_with_zeros(backend):
     lengths = [4, 9, 1, 30, 0, 12] * 3
     x = values("cumprod", sum(lengths), 7)
@@ -112,6 +122,17 @@ def test_no_rows(backend, name):
             (grad,) = torch.autograd.grad(y, x, y, retain_graph=True, create_graph=create_graph)
             assert grad.shape == y.shape == (0, 3)
         assert scan.running_extreme(x, lengths, True).shape == (0, 3)
+
+
+@each_scan
+def test_no_channels(backend, name):
+    x = torch.zeros(5, 0, device=backend.device, requires_grad=True)
+    lengths = torch.tensor([2, 3])
+    y = getattr(scan, name)(x, lengths)
+    for create_graph in False, True:
+        (grad,) = torch.autograd.grad(y, x, y, retain_graph=True, create_graph=create_graph)
+        assert grad.shape == y.shape == (5, 0)
+    assert scan.running_extreme(x, lengths, True).shape == (5, 0)
 
 
 @each_scan
