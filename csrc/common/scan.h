@@ -111,7 +111,8 @@ struct RunningExtreme {
   TR_HD static int64_t emit(State state) { return state.index; }
 };
 
-// Calls body(Rule{}). Floats accumulate in Least, or in their own type if that is wider.
+// Calls body(Rule{}). Floats add up in Least, or in their own type if that is wider. They multiply
+// in double, since a product of later factors may leave float's range where no output does.
 template <class Least, class Body>
 void dispatch_rule(const Scan& p, const Body& body) {
   if (p.integers) {  // Unsigned arithmetic wraps around, as torch's does.
@@ -123,7 +124,7 @@ void dispatch_rule(const Scan& p, const Body& body) {
   dispatch(p.dtype, [&]<class T>(T) {
     using A = std::common_type_t<Least, Accumulator<T>>;
     if (p.kind == ScanKind::kSum) return body(RunningSum<T, A>{});
-    if (p.kind == ScanKind::kProduct) return body(RunningProduct<T, A>{});
+    if (p.kind == ScanKind::kProduct) return body(RunningProduct<T, double>{});
     if (p.kind == ScanKind::kLogSumExp) return body(RunningLogSumExp<T, A>{});
     if (p.kind == ScanKind::kHighest) return body(RunningExtreme<T, double, true>{});
     body(RunningExtreme<T, double, false>{});
