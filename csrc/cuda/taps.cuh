@@ -150,8 +150,20 @@ struct Split {
   }
 };
 
+// Three blocks leave a thread 80 registers, which from sm_100 on are too few for two accumulators.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+constexpr int kCarryingBlocks = 2;
+#else
+constexpr int kCarryingBlocks = 3;
+#endif
+
+template <class T, class Op, class Map>
+constexpr int kGatherBlocks = sizeof(T) == 2                      ? 2
+                              : Op::kCarries && Map::kManySources ? kCarryingBlocks
+                                                                  : 3;
+
 template <class T, int kCount, class Op, class Map, class A = typename Op::Wide>
-__global__ void __launch_bounds__(kRowThreads, sizeof(T) == 2 ? 2 : 3)
+__global__ void __launch_bounds__(kRowThreads, (kGatherBlocks<T, Op, Map>))
     gather_kernel(Mapping mapping, RowTiles tiles, Split<A> split, Op op, Map map) {
   constexpr int kPacks = kThreadPacks<kCount * sizeof(T)>;
   const RowThread thread(tiles);
