@@ -12,6 +12,7 @@ from torch import nn
 from zoo import enliven
 
 import torchragged
+from fixtures.stored import Branching
 from oracle import assert_close
 
 GAIN = 1
@@ -119,6 +120,8 @@ CHANGES = [
     "m.options['gain'] = 2",
     "m.options = {'gain': 3}",
     "m.head = nn.Identity()",
+    "m.add_module('head', nn.Tanh())",
+    "m.block.add_module('pool', nn.LeakyReLU(0.5, True))",
     "m.head.weight.data.mul_(2)",
     "m.block.shift.add_(1)",
     "m.block.shift = torch.tensor(3.0)",
@@ -169,9 +172,20 @@ def test_a_change_that_needs_unfolded_weights_is_refused_and_undone():
     model, fused = pair(Whole)
     with pytest.raises(RuntimeError, match=r"block\.normed"):
         fused.block.normed = False
+    with pytest.raises(RuntimeError, match=r"block\.norm"):
+        fused.block.add_module("norm", nn.Identity())
     assert fused.block.normed
     fused.scale = model.scale = 2
     assert_same(fused, model)
+
+
+def test_a_later_hook_for_all_modules_sees_those_of_a_partly_fused_model():
+    def double(module, _, output):
+        return output * 2 if isinstance(module, nn.BatchNorm2d) else None
+
+    model, fused = pair(Partly)
+    with nn.modules.module.register_module_forward_hook(double):
+        assert_same(fused, model)
 
 
 @both
@@ -240,3 +254,37 @@ def test_outputs_keep_their_types(how):
     assert isinstance(fused, torch.fx.GraphModule)
     assert [type(actual), *map(type, actual)] == [Outputs, collections.OrderedDict, torch.Size]
     torch.testing.assert_close(actual, expected)
+
+
+@copies
+@pytest.mark.parametrize(
+    "hook", [name for name in dir(nn.Module) if "ward" in name and name.startswith("register")]
+)
+def test_a_hook_that_would_never_run_is_refused(how, hook):
+    with pytest.raises(RuntimeError, match="a new hook on block"):
+        getattr(pair(Whole, how)[1].block, hook)(print)
+
+
+class Norms(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 3, 1), nn.InstanceNorm2d(3, affine=True)
+
+    def forward(self, x):
+        y = self.conv(x).relu()
+        pooled = F.adaptive_avg_pool2d(self.conv(y) + y, 1) + self.conv(y).mean((-1, -2), True)
+        return self.norm(y).relu() + self.norm(y) * F.instance_norm(y).relu() + pooled
+
+
+@copies
+@pytest.mark.parametrize("kind", [Norms, lambda: Branching(Norms(), nn.Identity())])
+def test_an_image_without_a_batch_axis(how, kind):
+    model = enliven(kind()).double()
+    fused, x = COPIES[how](torchragged.fuse(model)), torch.rand(3, 3, 5, dtype=torch.float64)
+    assert_close(fused(x), model(x), 1e-9)
+
+
+def test_a_batch_norm_refuses_an_image_without_a_batch_axis():
+    fused = torchragged.fuse(nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU(), nn.BatchNorm2d(3)))
+    with pytest.raises(ValueError, match="expected 4D input"):
+        fused(torch.rand(3, 3, 5))

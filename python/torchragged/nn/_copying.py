@@ -1,7 +1,7 @@
 """A deep copy of a model that behaves as the model does."""
 
 import copy
-from collections.abc import MutableMapping, MutableSequence, MutableSet
+from collections.abc import Iterable, MutableMapping, MutableSequence, MutableSet
 from types import CellType, FunctionType
 from typing import Any
 
@@ -15,9 +15,9 @@ def _is_state(value: Any) -> bool:
     return container or (hasattr(value, "__dict__") and not isinstance(value, CODE))
 
 
-def copy_model(model: nn.Module) -> nn.Module:
+def copy_model(model: nn.Module, as_none: Iterable[Any] = ()) -> nn.Module:
     """`deepcopy` would part a parameter from its views, and leave closures on the original."""
-    memo: dict[int, Any] = {}
+    memo: dict[int, Any] = dict.fromkeys(map(id, as_none))
     for parameter in model.parameters():
         if type(parameter) is nn.Parameter:
             memo[id(parameter)] = nn.Parameter(copy.deepcopy(parameter.detach(), memo), False)

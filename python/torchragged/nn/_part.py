@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from torchragged import _compat
 from torchragged.nn._guards import Guards
 from torchragged.nn._rewrite import Fusion, fold, rewrite
 from torchragged.nn.layers import Conv2d, InstanceNorm, PooledConv2d, SampleNorm
@@ -40,10 +41,11 @@ def empty_layer(fusion: Fusion, weight: Any, *, live: bool) -> nn.Module:
     options = {**fusion.options, "device": "meta"}
     layer: Any
     if fusion.kind == "norm":
-        groups = options.pop("groups")
+        groups, one_image = options.pop("groups"), options.pop("one_image")
         kinds = (LiveSampleNorm, LiveInstanceNorm) if live else (SampleNorm, InstanceNorm)
         channels = (groups or 1) if weight is None else len(weight)
         layer = kinds[groups is None](groups or channels, channels, **options)
+        layer._takes_one_image = one_image
     else:
         keeps_dtype = options.pop("keeps_dtype")
         convs = (LiveConv2d, LivePooledConv2d) if live else (Conv2d, PooledConv2d)
@@ -92,7 +94,8 @@ class Part(nn.Module):
         self.fused.graph = traced.graph
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.fused is not None and len(args) == 1 and not kwargs and self.guards.hold():
+        plain = len(args) == 1 and not kwargs and not _compat.has_global_hooks()
+        if self.fused is not None and plain and self.guards.hold():
             return self.fused.forward(*args)
         return type(self.source).forward(self.source, *args, **kwargs)
 

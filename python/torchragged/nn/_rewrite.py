@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from torchragged._ops.reduce import wide_type
 from torchragged.nn import functional
+from torchragged.nn.layers import batch_norm_2d, instance_norm_2d
 from torchragged.nn.tracing import Trace, augmented
 
 _ACTIVATIONS = {
@@ -95,7 +96,7 @@ def _constants(node: fx.Node, tensors: Sequence[str] = ()) -> dict[str, Any] | N
 
 def may_write(node: fx.Node, traced: Trace) -> bool:
     """Whether a node may change a tensor that exists before it runs."""
-    if not node.op.startswith("call") or node.meta.get("fused"):
+    if not node.op.startswith("call") or node.meta.get("fused") or node.meta.get("layer"):
         return False
     if node.meta.get("untraced") or node.target is augmented:
         return True
@@ -123,6 +124,8 @@ def rewrite(traced: Trace, *, live: bool) -> dict[fx.Node, Fusion]:
     for node in list(traced.graph.nodes):
         if node.op == "get_attr" and not node.users:
             traced.graph.erase_node(node)
+        elif node.meta.get("layer"):
+            node.target = batch_norm_2d if node.target is F.batch_norm else instance_norm_2d
     return rewriter.fusions
 
 
@@ -223,6 +226,7 @@ class _Rewriter:
         if norm is None or activation is None or not norm.get("use_input_stats", True):
             return
         options = {"groups": norm.get("num_groups"), "eps": norm["eps"], "activation": activation}
+        options["one_image"] = "layer" in node.meta
         self._replace(chain, node, None, [norm["weight"], norm["bias"]], 0, "norm", options)
 
     def _replace(

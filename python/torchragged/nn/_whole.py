@@ -12,13 +12,14 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
 
 from torchragged import _compat
 from torchragged.nn._guards import MISSING, Contents, Guard, Guards, Hookless, reachable
+from torchragged.nn._migration import unfold
 from torchragged.nn._part import empty_layer, member
 from torchragged.nn._rewrite import Fusion, fold, rewrite
 from torchragged.nn.tracing import Trace, trace
@@ -136,6 +137,8 @@ class _Origin:
 
     def translate(self, state: dict[str, Any], prefix: str) -> None:
         """Rewrites the original model's keys in a state dict as the fused model's."""
+        if self.model is not None:
+            unfold(self.fused, self.model, state, prefix)
         own = self.fused.state_dict()
         for name, (_, _, (paths, eps)) in self.layers.items():
             given = [path for path in paths if path and prefix + path in state]
@@ -200,6 +203,9 @@ class _StandIn(nn.Module):
     def __delattr__(self, name: str) -> None:
         self._change(name, MISSING, lambda module: nn.Module.__delattr__(module, name))
 
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._change(name, module, lambda owner: nn.Module.add_module(owner, name, module))
+
     def _change(self, name: str, value: Any, apply: Any) -> None:
         origin, old = vars(self).get("_origin"), getattr(self, name, MISSING)
         if origin is None or origin.busy or old is value or name in ("graph", *origin.layers):
@@ -247,6 +253,13 @@ class Shell(_StandIn):
             if not any(isinstance(held, (nn.Module, Tensor)) for held in reachable(value).values()):
                 vars(self)[name] = value
         vars(self).update(_origin=origin, _path=path, training=False)
+
+    def _refuse_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _refusal(f"a new hook on {self._path}, which it no longer calls")
+
+    register_forward_hook = register_forward_pre_hook = _refuse_hook
+    register_full_backward_hook = register_full_backward_pre_hook = _refuse_hook
+    register_backward_hook = _refuse_hook
 
 
 class _Name(NamedTuple):

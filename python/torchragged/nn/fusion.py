@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 
 from torchragged.nn._copying import copy_model
 from torchragged.nn._guards import reachable
+from torchragged.nn._migration import unfold_old_state
 from torchragged.nn._part import Part, member
 from torchragged.nn._rewrite import Fusion, may_write, rewrite
 from torchragged.nn._whole import FusedModel, settings
@@ -32,6 +33,8 @@ def fuse(model: nn.Module) -> nn.Module:
     fusions = {} if traced is None else rewrite(traced, live=False)
     if traced is None or not fusions or not _can_fold_for_good(traced, fusions):
         _fuse_in_place(model)
+        if not isinstance(model, FusedModel):
+            model.register_load_state_dict_pre_hook(unfold_old_state)
         return model
     for module in traced.called.values():
         _fuse_in_place(module)
@@ -75,6 +78,6 @@ def _can_fold_for_good(traced: Trace, fusions: dict[fx.Node, Fusion]) -> bool:
             if node.op == "output" or may_write(node, traced):
                 return False
             metadata = node.target is getattr and node.args[1] in METADATA
-            if not (metadata or node in fusions or node.target in _FRESH):
+            if not (metadata or node in fusions or "layer" in node.meta or node.target in _FRESH):
                 aliases.add(node)
     return True

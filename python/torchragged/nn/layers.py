@@ -99,7 +99,34 @@ class SampleNorm(torch.nn.GroupNorm):
 class InstanceNorm(SampleNorm):
     """For `fuse`: a group for each channel of the input, however many it has."""
 
+    _takes_one_image = False  # As `nn.InstanceNorm2d` does, and `F.instance_norm` does not.
+
     def _normalize(self, input: Tensor, weight: Any, bias: Any) -> Tensor:
+        if self._takes_one_image and _is_one_image(input):
+            return self._normalize(input.unsqueeze(0), weight, bias).squeeze(0)
         return functional.sample_norm(
             input, input.size(1), weight, bias, self.eps, activation=self.activation
         )
+
+
+def _is_one_image(input: Any) -> bool:
+    if not isinstance(input, Tensor):  # fx's proxy has no rank.
+        return False
+    if input.dim() not in (3, 4):
+        raise ValueError(f"expected 3D or 4D input (got {input.dim()}D input)")
+    return input.dim() == 3
+
+
+def instance_norm_2d(input: Tensor, **options: Any) -> Tensor:
+    """For `fuse`: what `nn.InstanceNorm2d` computes."""
+    if _is_one_image(input):
+        return F.instance_norm(input.unsqueeze(0), **options).squeeze(0)
+    return F.instance_norm(input, **options)
+
+
+def batch_norm_2d(input: Tensor, *tensors: Any, eps: float) -> Tensor:
+    """For `fuse`: what `nn.BatchNorm2d` computes in eval mode."""
+    if isinstance(input, Tensor) and input.dim() != 4:
+        raise ValueError(f"expected 4D input (got {input.dim()}D input)")
+    mean, variance, weight, bias = tensors
+    return F.batch_norm(input, mean, variance, weight, bias, eps=eps)

@@ -28,7 +28,7 @@ from torchragged.nn._python import (
 )
 
 # torch's layers that are traced through, so that a pattern has only its functional form to match.
-_OPENED = (
+OPENED = (
     nn.AdaptiveAvgPool2d,
     nn.Conv2d,
     nn.GELU,
@@ -49,8 +49,8 @@ _PROTOCOL = {len: "__len__", operator.getitem: "__getitem__", operator.contains:
 METADATA = {"shape", "ndim", "dtype", "device", "is_cuda"}
 # Code with any of these stays whole even if it does not run them. Opening it would renumber the
 # fused layers, whose numbers are the keys of stored state dicts.
-_WHOLE = {"STORE_ATTR", "STORE_GLOBAL", "isinstance", "is_tensor", "hasattr", "is_grad_enabled"}
-_WHOLE |= {"is_autocast_enabled", "rand", "randint", "randn", "random"}
+WHOLE = {"STORE_ATTR", "STORE_GLOBAL", "isinstance", "is_tensor", "hasattr", "is_grad_enabled"}
+WHOLE |= {"is_autocast_enabled", "rand", "randint", "randn", "random"}
 
 
 def augmented(target: Any, operand: Any, *, name: str) -> Any:
@@ -65,6 +65,12 @@ class _Tracer(fx.Tracer):
     """The pickles of release 0.1.0 name this as the class that rebuilds their graph."""
 
     proxy_buffer_attributes = True
+
+    def trace(self, root: Any, concrete_args: Any = None) -> fx.Graph:
+        from torchragged.nn._migration import watch  # Which imports this file.
+
+        watch(root)
+        return super().trace(root, concrete_args)
 
 
 def unpacked(values: Any, count: int) -> tuple[Any, ...]:
@@ -100,7 +106,7 @@ def _stays_whole(function: Any) -> bool:
     if package in ("torch", "torchragged"):
         return package == "torchragged"
     words = {step.opname for step in instructions(function.__code__).values()}
-    return bool(_WHOLE & {*words, *function.__code__.co_names})
+    return bool(WHOLE & {*words, *function.__code__.co_names})
 
 
 def _is_library_layer(module: nn.Module) -> bool:
@@ -152,7 +158,7 @@ class Trace(Python):
         node = self.graph.placeholder(argument.name, default_value=argument.default)
         result = self.call(type(self.root).forward, self.root, Symbol(node, certain=False))
         self.graph.output(self._argument(result, escapes=True))
-        _drop_what_is_unused(self.graph)
+        drop_what_is_unused(self.graph)
 
     def _argument(self, value: Any, escapes: bool) -> Any:
         """A value as the graph writes it. One that `escapes` gets to code that may change it."""
@@ -302,7 +308,7 @@ class Trace(Python):
         if only_runs_forward(module) and id(module) not in self.whole:
             try:
                 known = None if kwargs or len(args) != 1 else self._call_known(module, args[0])
-                closed = _is_library_layer(module) and kind not in _OPENED
+                closed = _is_library_layer(module) and kind not in OPENED
                 if known is not None or not (closed or _stays_whole(kind.forward)):
                     self.entered.add(id(module))
                     self.guard(Hookless(module, "hooks", Hookless))
@@ -326,10 +332,12 @@ class Trace(Python):
             statistics = get("running_mean"), get("running_var")
             if None not in (module.running_mean, module.running_var):
                 affine = get("weight"), get("bias")
-                return self.call(F.batch_norm, input, *statistics, *affine, eps=get("eps"))
+                return _of_layer(
+                    self.call(F.batch_norm, input, *statistics, *affine, eps=get("eps"))
+                )
         if kind is nn.InstanceNorm2d and not get("track_running_stats"):
             affine_by_name = {"weight": get("weight"), "bias": get("bias")}
-            return self.call(F.instance_norm, input, **affine_by_name, eps=get("eps"))
+            return _of_layer(self.call(F.instance_norm, input, **affine_by_name, eps=get("eps")))
         return None
 
     def rely_on(self, module: nn.Module) -> None:
@@ -339,7 +347,13 @@ class Trace(Python):
             self.guards[Guard, id(module), "inplace"] = Guard(module, "inplace", module.inplace)
 
 
-def _drop_what_is_unused(graph: fx.Graph) -> None:
+def _of_layer(result: Symbol) -> Symbol:
+    """Unlike its function, a 2d norm takes `[C, H, W]` for one image, or refuses it."""
+    result.node.meta["layer"] = True
+    return result
+
+
+def drop_what_is_unused(graph: fx.Graph) -> None:
     """timm's norms assert `x.ndim == 4`, which would count as another use of `x`."""
     for node in reversed(graph.nodes):
         test: Any = node.args[0] if node.target is _compat.traced_assert and node.args else None
