@@ -137,10 +137,10 @@ def test_a_change_has_its_effect(kind, how, change):
     model, fused = pair(kind, how)
     assert_same(fused, model)
     exec(change, {"m": model, "nn": nn, "torch": torch})
-    built_in = any(word in change for word in ("scale", "squash", "options", "hook"))
+    built_in = any(word in change for word in ("scale", "squash", "options", "hook", "Leaky"))
     if kind is Whole and how == "pickle" and built_in:
         with pytest.raises(RuntimeError, match="fuse it again"):
-            exec(change, {"m": fused})
+            exec(change, {"m": fused, "nn": nn})
             fused(batch(channels=3))
     else:
         exec(change, {"m": fused, "nn": nn, "torch": torch})

@@ -200,6 +200,11 @@ z = self.conv(x); F.dropout(x, 0.5, True, True); y = z + y
 z = self.conv(x); x.view(-1)[0] = 7; y = z + y
 z = self.conv(y); self.conv.bias.add_(1); y = self.norm(z)
 torch.sigmoid(self.conv(x), out=y)
+(x.unbind() + (self.conv.weight,))[-1].mul_(0.5)
+(self.conv.weight.unbind() * 2)[0].mul_(0.5)
+y = y * (-2.0) ** (x.shape[1] - 1) * (-1) ** (x * 0 + 2)
+y = y * (2 if x.__setitem__(0, 1) is None else 3)
+y = y * (2 if torch._assert(x.shape[1] == 3, "") is None else 3)
 """
 
 
@@ -225,6 +230,7 @@ m.side.register_forward_hook(lambda *_, m=m: setattr(m, "scale", m.scale + 1))
 (lambda w: m.side.register_forward_hook(lambda *_: w.data.mul_(0.5).sum() + _[2]))(m.conv.weight)
 m.side.w = m.view.view(-1); m.side.register_forward_hook(lambda s, _, y: y + s.w.mul_(0.5).sum())
 m.block[0].register_forward_hook(lambda *call: G.append(call[2].clone()))
+m.side = torch.jit.script(nn.Conv2d(3, 3, 1).double())
 nn.utils.parametrizations.weight_norm(m.block[0])
 m.side.__class__ = type("Called", (nn.Identity,), {"__call__": lambda _, x: x.mul_(2)})
 """

@@ -5,6 +5,7 @@ from collections.abc import Iterable, MutableMapping, MutableSequence, MutableSe
 from types import CellType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 from torchragged.nn._guards import CODE, reachable
@@ -42,7 +43,8 @@ def copy_model(model: nn.Module, as_none: Iterable[Any] = ()) -> nn.Module:
     for function in functions:
         closure = tuple(map(rebound, function.__closure__ or ()))
         memo[id(function)] = FunctionType(function.__code__, function.__globals__, closure=closure)
-    result = copy.deepcopy(model, memo)
+    with torch.no_grad():  # A scripted layer copies its parameters with `clone`.
+        result = copy.deepcopy(model, memo)
 
     def copied(value: Any) -> Any:
         return memo.get(id(value), value)

@@ -60,7 +60,7 @@ def unfold(fused: nn.Module, model: nn.Module, state: dict[str, Any], prefix: st
             tensor.detach().copy_(state.pop(prefix + key))
 
 
-def _find(model: nn.Module, path: str) -> Any:
+def _find(model: Any, path: str) -> Any:
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), model)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from torchragged._ops.reduce import wide_type
 from torchragged.nn import functional
@@ -94,6 +94,11 @@ def _constants(node: fx.Node, tensors: Sequence[str] = ()) -> dict[str, Any] | N
     return given if node.args and stored and not computed else None
 
 
+def works_in_place(layer: nn.Module) -> bool:
+    """Whether one of torch's layers writes to its input or its weight."""
+    return bool(getattr(layer, "inplace", False) or getattr(layer, "max_norm", None))
+
+
 def may_write(node: fx.Node, traced: Trace) -> bool:
     """Whether a node may change a tensor that exists before it runs."""
     if not node.op.startswith("call") or node.meta.get("fused") or node.meta.get("layer"):
@@ -101,8 +106,7 @@ def may_write(node: fx.Node, traced: Trace) -> bool:
     if node.meta.get("untraced") or node.target is augmented:
         return True
     if node.op == "call_module":
-        layer = traced.called[str(node.target)]
-        return bool(getattr(layer, "inplace", False) or getattr(layer, "max_norm", None))
+        return works_in_place(traced.called[str(node.target)])
     name, given = getattr(node.target, "__name__", str(node.target)), _by_name(node)
     if node.target is F.batch_norm:
         return given["training"] is not False

@@ -21,8 +21,8 @@ from torchragged import _compat
 from torchragged.nn._guards import MISSING, Contents, Guard, Guards, Hookless, reachable
 from torchragged.nn._migration import unfold
 from torchragged.nn._part import empty_layer, member
-from torchragged.nn._rewrite import Fusion, fold, rewrite
-from torchragged.nn.tracing import Trace, trace
+from torchragged.nn._rewrite import Fusion, fold, rewrite, works_in_place
+from torchragged.nn.tracing import Trace, is_inert, trace
 
 
 def _refusal(change: str) -> RuntimeError:
@@ -214,9 +214,10 @@ class _StandIn(nn.Module):
         if any(path in fusion.recipe.paths for fusion in origin.layers.values()):
             raise _refusal(f"a new {path}, which is part of a fused layer")
         if origin.model is None:
-            looked_up = any(
-                isinstance(old, k) and isinstance(value, k) for k in (Tensor, nn.Module)
-            )
+            looked_up = isinstance(old, Tensor) and isinstance(value, Tensor)
+            if isinstance(old, nn.Module) and isinstance(value, nn.Module):
+                # A convolution may have been moved past the old one.
+                looked_up = is_inert(value) and not works_in_place(value)
             if path in origin.read and (not looked_up or isinstance(old, Shell)):
                 raise _refusal(f"a new {path} once it has been pickled")
             return apply(self)

@@ -17,7 +17,7 @@ from torchragged.nn.tracing import METADATA, Trace, only_runs_forward, trace
 
 # Their results share no memory with their operands.
 _FRESH: set[Any] = {torch.conv2d, F.batch_norm, F.group_norm, F.instance_norm, F.linear}
-_FRESH |= {"sum", "mean", "size", operator.add, operator.sub, operator.mul, operator.truediv}
+_FRESH |= {"sum", "mean", "size", operator.sub, operator.truediv}
 
 
 def fuse(model: nn.Module) -> nn.Module:
@@ -78,6 +78,10 @@ def _can_fold_for_good(traced: Trace, fusions: dict[fx.Node, Fusion]) -> bool:
             if node.op == "output" or may_write(node, traced):
                 return False
             metadata = node.target is getattr and node.args[1] in METADATA
-            if not (metadata or node in fusions or "layer" in node.meta or node.target in _FRESH):
+            fresh = node in fusions or "layer" in node.meta or node.target in _FRESH
+            if node.target in (operator.add, operator.mul):  # On tuples, these keep the items.
+                used = aliases.intersection(node.all_input_nodes)
+                fresh = all(each.op == "get_attr" and each in node.args for each in used)
+            if not (metadata or fresh):
                 aliases.add(node)
     return True

@@ -269,12 +269,14 @@ class Trace(Python):
             function = IN_PLACE[function]
         if function is operator.getitem or function is operator.setitem:
             return record(function, args, {}, args[0].certain) if on_symbol else None
+        if function is operator.pow and symbols and not on_symbol and str(args[0])[0] == "-":
+            return record(augmented, args, {"name": "pow"}, True)  # fx would print `-2 ** x`.
         if function in OPERATORS:
             return record(function, args, kwargs, True) if symbols else None
         if not _has_symbol((args, kwargs)):
             return None
         if _is_torch_operation(function) or function is _compat.traced_assert:
-            return record(function, args, kwargs, True)
+            return record(function, args, kwargs, function is not _compat.traced_assert)
         if _compat.is_fx_wrapped(function):
             return record(function, args, kwargs, False, untraced=True)
         return None
@@ -285,8 +287,9 @@ class Trace(Python):
         owner: Any = node.args[0]
         name = str(node.args[1])
         known = hasattr(Tensor, name) and name != "backward"
+        certain = known and not name.startswith("_")
         args = (Symbol(owner, certain=False), *args)
-        return self._record("call_method", name, args, kwargs, known, untraced=not known)
+        return self._record("call_method", name, args, kwargs, certain, untraced=not known)
 
     def _look_inside(self, method: Any, container: nn.Module, *args: Any) -> Any:
         self.guard(Contents(container))
