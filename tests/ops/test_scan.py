@@ -114,25 +114,15 @@ def test_running_extreme(backend, dtype, highest):
 
 
 @each_scan
-def test_no_rows(backend, name):
-    x = torch.zeros(0, 3, device=backend.device, requires_grad=True)
-    for lengths in torch.zeros(0, dtype=torch.int64), torch.tensor([0, 0]):
-        y = getattr(scan, name)(x, lengths)
-        for create_graph in False, True:
-            (grad,) = torch.autograd.grad(y, x, y, retain_graph=True, create_graph=create_graph)
-            assert grad.shape == y.shape == (0, 3)
-        assert scan.running_extreme(x, lengths, True).shape == (0, 3)
-
-
-@each_scan
-def test_no_channels(backend, name):
-    x = torch.zeros(5, 0, device=backend.device, requires_grad=True)
-    lengths = torch.tensor([2, 3])
+@pytest.mark.parametrize(("lengths", "channels"), [([], 3), ([0, 0], 3), ([2, 3], 0)], ids=str)
+def test_no_elements(backend, name, lengths, channels):
+    x = torch.zeros(sum(lengths), channels, device=backend.device, requires_grad=True)
+    lengths = torch.tensor(lengths, dtype=torch.int64)
     y = getattr(scan, name)(x, lengths)
     for create_graph in False, True:
         (grad,) = torch.autograd.grad(y, x, y, retain_graph=True, create_graph=create_graph)
-        assert grad.shape == y.shape == (5, 0)
-    assert scan.running_extreme(x, lengths, True).shape == (5, 0)
+        assert grad.shape == y.shape == x.shape
+    assert scan.running_extreme(x, lengths, True).shape == x.shape
 
 
 @each_scan
