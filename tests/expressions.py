@@ -132,18 +132,9 @@ ON_PACKED_VALUES = f"{CHANNELS.strip()}{LOSSES.rstrip()}".splitlines()
 # What has no right answer on packed values, and so must raise.
 UNSUPPORTED = """
 torch.fft.fft2(x)
-x.cumsum(2)
-x.softmax(-1)
 x.mean(0)
-x.amax(2)
-x.argmax()
-x.transpose(2, 3)
-x.view(-1)
 x.view(n, 4, 5, 7)
 x.squeeze()
-x[:, :, 0]
-x[x > 0]
-x[None]
 torch.ones(9)[x > 0]
 F.conv2d(x, torch.ones(4, 4, 1, 1).double(), padding=(h % 2, 0))
 x[:, [[0, 1]]]
@@ -172,12 +163,11 @@ MISMATCHES = {
     "x * torch.ones(4)": r"shape \[4\] does not broadcast",
     "x + x.values()": r"shape \[105, 4\] does not broadcast",
     "x.clamp(min=torch.ones(4))": "does not broadcast",
-    "x * torch.ones(1, 1, 4, 1, 1)": "does not broadcast",
     "x * torch.ones(2, 4, 1, 1)": "for 2 images, but there are 3",
     "x * x[:, 0]": r"unsqueeze\(1\)",
     "x + x[1:]": "3 and 2 images",
     "x.flatten(1) + x[:, :1].flatten(1)": "differ in length",
-    "x.view(n, 4, w, h)": "image 0 do not match: 5x7 and 7x5",
+    "x.view(n, 4, w, w)": r"\[3, 4, H, W\] cannot be viewed as \[3, 4, Dim, Dim\]: for image 0",
     "torch.ones(105, 4).double().add_(x)": "cannot take a RaggedBatch in place",
     "d = torch.ones(3, 4, 1, 1); d += x": "cannot take a RaggedBatch in place",
     "x.data = x.flip(0)": "do not match",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,20 +13,27 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torchragged import _compat, _dynamo
-from torchragged._geometry import Geometry
-from torchragged._layout import NCHW, PIXELS_FIRST, Layout
+from torchragged import _compat, _dynamo, _loans, _saving
+from torchragged._matching import held_like
 from torchragged._ops.pack import pack_into
-from torchragged._ops.resample import reframe
-from torchragged._subclass import (
-    BATCH_OVERRIDES,
-    Subclass,
-    become,
-    plain,
-    unsupported,
+from torchragged._origin import Origin, count_write, refresh, with_copy, write_back
+from torchragged._packed import (
+    Packed,
+    arranged,
+    arranged_geometry,
+    as_matrix,
+    item_view,
+    padded,
+    region,
+    to_plain,
 )
+from torchragged._shape.arrangement import for_users
+from torchragged._shape.dim import lengths
+from torchragged._shape.geometry import Geometry
+from torchragged._shape.shape import Shape, hides_channels, image_shape
+from torchragged._subclass import BATCH_OVERRIDES, Subclass, become, plain
 
-FORMAT_VERSION = 1
+_HELD_AS = "how torchragged holds this output"
 _TRAITS = operator.attrgetter("dtype", "is_cpu", "requires_grad", "ndim")
 
 
@@ -41,9 +47,8 @@ class RaggedBatch(Subclass):
     _overrides = BATCH_OVERRIDES
 
     _geometry: Geometry
-    _layout: Layout
-    # For a crop, which is a view in a dense tensor and a copy here: where writes to it also go.
-    _crop_of: tuple[Any, ...] | None = None
+    _shape: Shape
+    _origin: Origin | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make a RaggedBatch with from_images, from_packed or from_padded")
@@ -60,7 +65,7 @@ class RaggedBatch(Subclass):
             raise TypeError(f"values must be a plain tensor, not a {type(values).__name__}")
         if values.dim() not in (1, 2):
             raise ValueError(f"values must be [pixels, channels], not {list(values.shape)}")
-        return _view(values, Geometry.parse(image_sizes), Layout(values.dim() - 1))
+        return _view(values, Geometry.parse(image_sizes), image_shape(values.dim() - 1))
 
     @staticmethod
     def from_padded(padded: Tensor, image_sizes: Any) -> RaggedBatch:
@@ -77,55 +82,81 @@ class RaggedBatch(Subclass):
             h, w = geometry.sizes[index].tolist()
             raise ValueError(f"image {index} is {h}x{w}, larger than the padded {height}x{width}")
         rows = padded.movedim(1, -1).flatten(0, 2) if padded.dim() == 4 else padded.flatten()
-        canvas = geometry.uniform("from_padded", height, width)
-        return wrap(
-            cut(rows, canvas, geometry), geometry, NCHW if rows.dim() == 2 else PIXELS_FIRST
+        canvas = Packed(
+            rows, geometry.uniform("from_padded", height, width), image_shape(rows.dim() - 1)
         )
+        corner = torch.zeros_like(geometry.sizes)
+        return wrap(*region(canvas, corner, geometry, (1, 1)).unlinked())
 
     def values(self) -> Tensor:
-        """The packed pixels, `[P, C]`, or `[P]` for masks: a plain, differentiable view."""
+        """The packed pixels, `[P, C]`, or `[P]` for masks: a plain, differentiable view.
+
+        Its rows run over the ragged dimensions in their order. Where they lie otherwise in memory,
+        as after `transpose(2, 3)`, this is a copy.
+        """
         with _compat.as_packed():
-            return alias(unwrap(self))
+            own = parts(self)
+            packed = arranged(own, for_users(own.shape))
+            values = as_matrix(packed.values) if hides_channels(packed.shape) else packed.values
+            return _loans.lend(
+                alias(values), None if packed.origin is own.origin else packed.origin
+            )
 
     def offsets(self) -> Tensor:
         """Int64 CPU `[N + 1]`: image `i` is `values()[offsets[i]:offsets[i + 1]]`."""
-        return self._geometry.offsets()
+        return self._shown_geometry().offsets()
 
     @property
     def image_sizes(self) -> Tensor:
-        """Int64 CPU `[N, 2]`, H then W. A copy."""
-        return self._geometry.sizes.clone()
+        """Int64 CPU `[N, 2]`, H then W, or in general a column for each ragged side. A copy."""
+        return self._shown_geometry().sizes.clone()
+
+    def lengths(self, dim: int) -> Tensor:
+        """Int64 CPU `[N]`: the length of a dimension in each image alone."""
+        with _compat.as_packed():
+            axis = self._shape.axis(dim)
+            return lengths(self._geometry, self._shape, plain(self).shape, axis).clone()
 
     def to_padded(self, fill: float = 0) -> Tensor:
         """A plain tensor as large as the tallest and widest image, with each at its top left."""
         _dynamo.break_graph("to_padded, whose shape depends on the sizes")
-        if self._layout.flat:
-            unsupported("to_padded after flattening H and W")
-        geometry = self._geometry
-        height, width = geometry.sizes.amax(0).tolist()
-        canvas = geometry.uniform("to_padded", height, width)
-        rows = cut(self.values(), geometry, canvas, fill=fill)
-        return to_dense(rows, geometry.count, height, width, self._layout)
+        with _compat.as_packed():
+            return padded(parts(self), fill)
+
+    def _shown_geometry(self) -> Geometry:
+        with _compat.as_packed():
+            packed = Packed(plain(self), self._geometry, self._shape)
+            return arranged_geometry(packed, for_users(self._shape))
 
     def _consume(self) -> None:
+        if _loans.OPEN:
+            _loans.settle(self)
+        if not self.requires_grad:
+            return
         node = self.grad_fn
+        if node is not None and not torch.is_grad_enabled():  # As in an autograd.Function.
+            node.metadata[_HELD_AS, self.output_nr] = self._geometry, self._shape, self.shape
         if isinstance(node, _compat.PythonNode) and not hasattr(node, "takes_packed_gradients"):
             _give_ragged_gradients(node, self)
+
+    def _items(self) -> list[Tensor]:
+        """Each item as a dense batch of one, to be read."""
+        with _compat.as_packed():
+            packed, geometry = contents(self), self._geometry
+            pairs = zip(packed.values.split(geometry.areas().tolist()), geometry.sizes.tolist())
+            views = [item_view(packed, rows, sizes) for rows, sizes in pairs]
+            return [atoms.reshape(sizes) for atoms, sizes in views]
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.unbind())
 
     def __repr__(self) -> str:  # type: ignore[override]
-        sizes = self._geometry.sizes
-        shown = [f"{h}x{w}" for h, w in sizes[:6].tolist()] + ["..."] * (len(sizes) > 6)
+        sizes = self.image_sizes
+        shown = ["x".join(map(str, size)) for size in sizes[:6].tolist()]
+        shown += ["..."] * (len(sizes) > 6)
         with _compat.as_packed():
-            axes = [str(size) for size in self.shape[1:]]
-            lead = self._layout.lead
-            if self._layout.flat:
-                axes[lead] = "H*W" if axes[lead] == "1" else f"{axes[lead]}*H*W"
-            else:
-                axes[lead:lead] = ["H", "W"]
-            parts = [f"[{len(sizes)}, {', '.join(axes)}]", f"sizes=[{', '.join(shown)}]"]
+            parts = [Packed(self, self._geometry, self._shape).describe()]
+            parts.append(f"sizes=[{', '.join(shown)}]" if sizes.numel() else f"items={len(sizes)}")
             parts.append(f"dtype={self.dtype}")
             if self.device.type != "cpu":
                 parts.append(f"device='{self.device}'")
@@ -134,12 +165,8 @@ class RaggedBatch(Subclass):
         return f"RaggedBatch({', '.join(parts)})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        values = self.values().detach()
-        if values.untyped_storage().nbytes() > values.nbytes:
-            values = values.clone()  # A slice would take its whole storage along.
-        # As a list, the sizes stay on the host under any `map_location`.
-        sizes = self._geometry.sizes.flatten().tolist()
-        return _rebuild_batch, (FORMAT_VERSION, values, sizes, *self._layout, self.requires_grad)
+        with _compat.as_packed():
+            return _rebuild_batch, (*_saving.fields(parts(self)), self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> RaggedBatch:
         if not self.is_leaf:
@@ -152,20 +179,8 @@ class RaggedBatch(Subclass):
 
 def _rebuild_batch(version: int, *fields: Any) -> RaggedBatch:
     """Saved batches name this function as `torchragged._rebuild_batch`. Files are not trusted."""
-    if type(version) is not int or version != FORMAT_VERSION:
-        raise ValueError(
-            f"this RaggedBatch was saved in format {version!r}, and this release of torchragged "
-            f"reads format {FORMAT_VERSION}: upgrade torchragged"
-        )
-    if [type(field) for field in fields] != [Tensor, list, int, bool, bool]:
-        raise ValueError("this saved RaggedBatch is corrupt: its fields have the wrong types")
-    values, sizes, lead, flat, requires_grad = fields
-    if values.layout != torch.strided or not 0 <= lead < values.dim() - flat:
-        raise ValueError("this saved RaggedBatch is corrupt: its axes do not fit its values")
-    if len(sizes) % 2 or not all(type(side) is int for side in sizes):
-        raise ValueError("this saved RaggedBatch is corrupt: its sizes are not pairs of integers")
-    geometry = Geometry.parse(list(zip(sizes[::2], sizes[1::2])))
-    batch = _view(values.detach(), geometry, Layout(lead, flat))
+    packed, requires_grad = _saving.restore(version, fields)
+    batch = _view(packed.values, packed.geometry, packed.shape)
     return batch.detach().requires_grad_(requires_grad)  # type: ignore[return-value]
 
 
@@ -177,31 +192,77 @@ def alias(values: Tensor) -> Tensor:
     return values.view_as(values)
 
 
-def wrap(values: Tensor, geometry: Geometry, layout: Layout) -> RaggedBatch:
+def wrap(
+    values: Tensor, geometry: Geometry, shape: Shape, origin: Origin | None = None
+) -> RaggedBatch:
     """Makes a batch of an op's result, which nobody else may hold."""
     if type(values) is RaggedBatch:  # The op returned its own input.
-        if values._geometry is geometry and values._layout == layout:
+        if values._geometry is geometry and values._shape == shape:
             return values
         values = alias(values)
+    if origin is not None and origin.copy is values:
+        origin = with_copy(origin, None)
     batch = become(values, RaggedBatch)
     batch._geometry = geometry
-    batch._layout = layout
-    if is_dynamo_compiling():  # It does not find the class's default.
-        batch._crop_of = None
+    batch._shape = shape
+    if origin is not None or is_dynamo_compiling():  # It does not find the class's default.
+        batch._origin = origin
     return batch
 
 
 def wrap_like(values: Tensor, batch: RaggedBatch) -> RaggedBatch:
-    return wrap(values, batch._geometry, batch._layout)
+    return wrap(values, batch._geometry, batch._shape.fresh())
+
+
+def result_of(packed: Packed) -> Tensor:
+    """A batch, or a plain tensor if nothing in the shape differs from image to image."""
+    if 0 in packed.shape.fixed or (packed.shape.batch_axis() is None and packed.geometry.count > 1):
+        return wrap(*packed)
+    return _loans.lend(*to_plain(packed))
+
+
+def parts(batch: RaggedBatch) -> Packed:
+    """For a handler that may return a view. Valid under the guard only."""
+    values, origin = unwrap(batch), batch._origin
+    if origin is not None and origin.copy is None:
+        origin = with_copy(origin, values)
+    return Packed(values, batch._geometry, batch._shape, origin)
+
+
+def contents(batch: RaggedBatch) -> Packed:
+    """For a handler that only reads, so that its graph serves slices and whole batches alike."""
+    return Packed(unwrap(batch), batch._geometry, batch._shape)
+
+
+def for_writing(batch: RaggedBatch) -> Packed:
+    """For a handler that writes, and then calls `written`."""
+    origin = batch._origin
+    if origin is not None and origin.copy is not None and is_graph_input(batch):
+        _dynamo.break_graph("a write to a view of a slice that was made outside the graph")
+    packed = parts(batch)
+    if origin is not None:
+        if not is_dynamo_compiling() and _loans.OPEN:
+            _loans.settle_sources(packed.origin)
+        refresh(packed.origin)
+    return packed
+
+
+def written(packed: Packed) -> None:
+    count_write(packed.values)
+    write_back(packed.origin)
+
+
+def is_graph_input(batch: RaggedBatch) -> bool:
+    return is_dynamo_compiling() and batch._plain is not None
 
 
 def unwrap(batch: RaggedBatch) -> Tensor:
     """A batch's packed tensor, for an op to consume. Valid under the guard only."""
     if is_dynamo_compiling():
         return plain(batch)
-    if batch.requires_grad:
+    if batch.requires_grad or _loans.OPEN:
         batch._consume()
-    elif _compat.saved_tensor_hooks(True):
+    if not batch.requires_grad and _compat.saved_tensor_hooks(True):
         # A checkpoint keeps such an input as it is, and later reads its shape without the guard.
         return alias(batch)
     return batch
@@ -213,8 +274,9 @@ def _give_ragged_gradients(node: Any, batch: RaggedBatch) -> None:
     Reentrant checkpoints and modules' backward hooks are such Functions too.
     """
     if not hasattr(node, "ragged_outputs"):
-        outputs: dict[int, tuple[Geometry, Layout]] = {}
+        outputs: dict[int, tuple[Geometry, Shape]] = {}
         node.ragged_outputs = outputs
+        edges = node.next_functions
 
         def wrap_incoming(grads: tuple[Any, ...]) -> tuple[Any, ...]:
             with _compat.as_packed():
@@ -226,12 +288,28 @@ def _give_ragged_gradients(node: Any, batch: RaggedBatch) -> None:
                 )
 
         def unwrap_outgoing(grads: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
-            return tuple(grad.values() if isinstance(grad, RaggedBatch) else grad for grad in grads)
+            with _compat.as_packed():
+                return tuple(_packed_gradient(*pair) for pair in zip(grads, edges))
 
         node.register_prehook(wrap_incoming)
         node.register_hook(unwrap_outgoing)
         node.__class__ = _with_ragged_saved_outputs(node.__class__)
-    node.ragged_outputs[batch.output_nr] = batch._geometry, batch._layout
+    node.ragged_outputs[batch.output_nr] = batch._geometry, batch._shape.fresh()
+
+
+def _packed_gradient(grad: Any, edge: tuple[Any, int]) -> Any:
+    """What a Function's backward returned, held as the input that it belongs to is."""
+    if not isinstance(grad, RaggedBatch):
+        return grad
+    node, number = edge
+    leaf = getattr(node, "variable", None)
+    held = None if node is None else node.metadata.get((_HELD_AS, number))
+    if isinstance(leaf, RaggedBatch):
+        held = leaf._geometry, leaf._shape, leaf.shape
+    if held is None:
+        return grad.values()
+    like = Packed(grad.new_empty(()).expand(held[2]), *held[:2])
+    return alias(held_like(contents(grad), like, "a Function's gradient"))
 
 
 @functools.cache
@@ -253,14 +331,14 @@ def _with_ragged_saved_outputs(context: type) -> type:
     return type(context.__name__, (context,), {"saved_tensors": property(saved_tensors)})
 
 
-def _view(values: Tensor, geometry: Geometry, layout: Layout) -> RaggedBatch:
+def _view(values: Tensor, geometry: Geometry, shape: Shape) -> RaggedBatch:
     _dynamo.check_traceable()
     _dynamo.assume(values.shape[0] == geometry.pixels)
     if values.shape[0] != geometry.pixels:
         raise ValueError(
             f"the image sizes add up to {geometry.pixels} pixels, but values has {values.shape[0]}"
         )
-    return wrap(alias(values), geometry, layout)
+    return wrap(alias(values), geometry, shape)
 
 
 def check_images(images: Sequence[Any], channels_last: bool) -> None:
@@ -302,7 +380,7 @@ def pack_checked(
     check_images(images, channels_last)
     if channels_last and images[0].dim() == 3:
         images = [image.permute(2, 0, 1) for image in images]
-    return pack_images(images, Layout(images[0].dim() - 2))
+    return pack_images(images)
 
 
 def _copy_in(
@@ -323,46 +401,12 @@ def _copy_in(
     values = allocate((geometry.pixels, *(channels or ())), dtype)
     with _compat.below_autograd():
         pack_into(as_matrix(values), images, geometry.sizes, channels_last)
-    return wrap(values, geometry, Layout(rank - 2))
+    return wrap(values, geometry, image_shape(rank - 2))
 
 
-def pack_images(images: Sequence[Tensor], layout: Layout) -> RaggedBatch:
-    """Packs tensors that have `layout.lead` axes before their H and W. Differentiable."""
-    lead = layout.lead
-    geometry = Geometry.parse([image.shape[lead : lead + 2] for image in images])
+def pack_images(images: Sequence[Tensor]) -> RaggedBatch:
+    """Packs tensors whose last two dimensions are H and W. Differentiable."""
+    geometry = Geometry.parse([image.shape[-2:] for image in images])
     with _compat.as_packed():  # Subclasses such as torchvision's have overrides of their own.
-        rows = [image.flatten(lead, lead + 1).movedim(lead, 0) for image in images]
-        return wrap(torch.cat(rows).contiguous(), geometry, layout)
-
-
-def as_matrix(values: Tensor) -> Tensor:
-    """Packed values with their channel axes as one, which is how kernels take them."""
-    if values.dim() == 2:
-        return values
-    return values.reshape(values.shape[0], math.prod(values.shape[1:]))
-
-
-def with_channels_of(matrix: Tensor, values: Tensor) -> Tensor:
-    """Undoes `as_matrix(values)` on a kernel's result."""
-    return matrix if values.dim() == 2 else matrix.view(matrix.shape[0], *values.shape[1:])
-
-
-def cut(
-    values: Tensor,
-    source: Geometry,
-    target: Geometry,
-    origin: Any = (0, 0),
-    step: tuple[int, int] = (1, 1),
-    mode: str = "constant",
-    fill: float = 0,
-) -> Tensor:
-    """Reads each target image from its source image, which it may reach beyond."""
-    matrix = as_matrix(values)
-    result = reframe(matrix, source.sizes, target.sizes, target.pixels, origin, step, mode, fill)
-    return with_channels_of(result, values)
-
-
-def to_dense(values: Tensor, count: int, height: int, width: int, layout: Layout) -> Tensor:
-    """Packed images of one size as a contiguous plain tensor."""
-    grid = values.view(count, height, width, *values.shape[1:])
-    return grid.movedim((1, 2), layout.pixel_axes()).contiguous()
+        rows = [image.flatten(-2).movedim(-1, 0) for image in images]
+        return wrap(torch.cat(rows).contiguous(), geometry, image_shape(images[0].dim() - 2))

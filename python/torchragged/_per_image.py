@@ -8,7 +8,6 @@ from torch import Tensor
 
 from torchragged import _dynamo
 from torchragged._batch import RaggedBatch, pack_images
-from torchragged._layout import Layout
 from torchragged._nests import map_leaves
 
 
@@ -43,7 +42,7 @@ def _run(fn: Callable[..., Any], ragged: bool | None, args: Any, kwargs: Any) ->
 
     def unbind(value: Any) -> None:
         if isinstance(value, RaggedBatch):
-            images[id(value)] = value.unbind()
+            images[id(value)] = value._items()
 
     map_leaves(unbind, (args, kwargs))
     counts = {len(parts) for parts in images.values()}
@@ -57,7 +56,7 @@ def _run(fn: Callable[..., Any], ragged: bool | None, args: Any, kwargs: Any) ->
             if not isinstance(value, RaggedBatch):
                 return value
             # A copy, so that `fn` may view it in any shape and write to it.
-            return images[id(value)][index][None].clone(memory_format=torch.contiguous_format)
+            return images[id(value)][index].clone(memory_format=torch.contiguous_format)
 
         own_args, own_kwargs = map_leaves(pick, (args, kwargs))
         return fn(*own_args, **own_kwargs)
@@ -82,4 +81,4 @@ def _join(parts: Sequence[Any], ragged: bool | None) -> Any:
         return torch.cat(list(parts))
     if first.dim() < 3:
         raise ValueError(f"per_image: a ragged result needs H and W, but got {list(first.shape)}")
-    return pack_images([part[0] for part in parts], Layout(first.dim() - 3))
+    return pack_images([part[0] for part in parts])

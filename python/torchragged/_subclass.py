@@ -18,7 +18,6 @@ Table = dict[Callable[..., Any] | str, Handler]
 # sees batches as their packed tensors. `_overrides/` fills these.
 BATCH_OVERRIDES: Table = {}
 DIM_OVERRIDES: Table = {}
-STACK_OVERRIDES: Table = {}
 # Handlers that may run the user's code, and so run outside the guard. A key may be a name.
 UNGUARDED_OVERRIDES: Table = {}
 

@@ -103,7 +103,24 @@ def assume(condition: bool) -> None:
 
 def keep_in_graph(passed: Tensor) -> None:
     """Keeps a check, whose result nothing reads, from being dropped as dead code."""
-    torch._assert_async(passed, "the sizes do not match")
+    if torch.compiler.is_dynamo_compiling():
+        torch._assert_async(passed, "the sizes do not match")
+
+
+def forbid_writes(tensor: Tensor, message: str) -> None:
+    """Has the compilation fail with this message if the graph goes on to write to the tensor."""
+    torch._dynamo.comptime.comptime(_watch_for_writes)
+
+
+def _watch_for_writes(context: Any) -> None:
+    fake, message = context.get_local("tensor").as_fake(), context.get_local("message")
+    version = fake._version
+
+    def check(graph: Any) -> None:
+        if fake._version != version:
+            raise NotImplementedError(f"torchragged: {message.as_python_constant()}")
+
+    _translator().output.add_graph_finalizer(check)
 
 
 def new_dynamic_size() -> Any:

@@ -180,6 +180,22 @@ def _sizes_are_no_constants(as_constant: Function, self: Any) -> Any:
     return as_constant(self)
 
 
+def _product(sizes: tuple[Any, ...]) -> Any:
+    product = 1
+    for size in sizes:
+        product = size * product
+    return product
+
+
+def _count_elements(
+    call: Function, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any
+) -> Any:
+    """For `x.shape[2:].numel()`. A traced shape is a plain tuple, as Dynamo looks only in those."""
+    if name == "numel" and type(self) is torch._dynamo.variables.TupleVariable:
+        return _variable(tx, _product).call_function(tx, [self], {})
+    return call(self, tx, name, *args, **kwargs)
+
+
 def _iterate(unpack: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     if _is_ours(self):
         _leave_to_eager_mode("iteration over images")
@@ -223,6 +239,7 @@ WRAPPERS: dict[str, Function] = {
     "variables.BuiltinVariable.call_function": _call_builtin,
     "variables.SliceVariable.__init__": _keep_sizes_in_slices,
     "variables.SliceVariable.as_python_constant": _sizes_are_no_constants,
+    "variables.TupleVariable.call_method": _count_elements,
     "variables.BuiltinVariable._call_min_max_binary": _choose,
     f"{_SUBCLASS}.call_torch_function": _stop_arrays,
     f"{_SUBCLASS}.method___setitem__": _assign,

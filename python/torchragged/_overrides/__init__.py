@@ -1,20 +1,25 @@
 """From torch's functions to our ops, a file per family. Importing this fills the tables."""
 
 from torchragged._overrides import (  # noqa: F401
+    along_axis,
+    along_channels,
     attributes,
     autograd,
-    channels,
     compiler,
     conv,
+    conversions,
     creation,
+    flips,
     indexing,
+    joining,
     loss,
     norm,
+    pad,
     pointwise,
     pool,
     reduce,
     resample,
+    reshape,
     sizes,
-    stack,
     views,
 )

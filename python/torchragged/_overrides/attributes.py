@@ -7,17 +7,10 @@ from torch import Tensor
 
 from torchragged import _dynamo
 from torchragged._batch import RaggedBatch
-from torchragged._overrides.support import (
-    Function,
-    axis_of,
-    getters,
-    methods,
-    named,
-    override,
-    rank_of,
-    shape_of,
-)
-from torchragged._subclass import DIM_OVERRIDES, STACK_OVERRIDES, name_of, plain
+from torchragged._overrides.registry import Function, getters, methods, named, override
+from torchragged._shape.dim import Dim, refuse_one_number, size_of, sizes_of
+from torchragged._shape.shape import is_image_like
+from torchragged._subclass import DIM_OVERRIDES, name_of, plain
 
 # Facts that are the same for a batch, or a Dim, and for the tensor under it.
 _PROPERTIES = """
@@ -30,7 +23,6 @@ _OF_THE_BUFFER = "data_ptr is_pinned is_shared nelement record_stream untyped_st
 
 
 @override(*_SHARED, table=DIM_OVERRIDES)
-@override(*_SHARED, table=STACK_OVERRIDES)
 @override(*_SHARED, *methods(_OF_THE_BUFFER), *named("numel"), *getters("nbytes"))
 def fact(func: Function, input: Any, *args: Any) -> Any:
     return func(plain(input), *args)
@@ -49,7 +41,8 @@ def autograd_fact(func: Function, input: RaggedBatch, *args: Any) -> Any:
 
 @override(Tensor.is_contiguous)
 def is_contiguous(func: Function, input: RaggedBatch, memory_format: Any = None) -> bool:
-    return plain(input).is_contiguous()
+    shape = input._shape
+    return plain(input).is_contiguous() and (is_image_like(shape) or not shape.places)
 
 
 @override(torch.result_type)
@@ -59,19 +52,20 @@ def result_type(func: Function, *operands: Any) -> torch.dtype:
 
 @override(*getters("shape"), Tensor.size)
 def size(func: Function, input: RaggedBatch, dim: int | None = None) -> Any:
+    geometry, shape, packed = input._geometry, input._shape, plain(input).shape
     if dim is None:
-        return shape_of(input)
-    axis = axis_of(dim, rank_of(input))
-    if input._layout.is_channel(axis):
-        return plain(input).shape[input._layout.packed_axis(axis)]
-    return input._geometry.count if axis == 0 else shape_of(input)[axis]
+        return sizes_of(geometry, shape, packed)
+    return size_of(geometry, shape, packed, shape.axis(dim))
 
 
 @override(*getters("ndim"), *methods("dim ndimension"))
 def rank(func: Function, input: RaggedBatch) -> int:
-    return rank_of(input)
+    return input._shape.rank
 
 
 @override(Tensor.__len__)
 def length(func: Function, input: RaggedBatch) -> int:
-    return input._geometry.count
+    if input._shape.rank == 0:
+        raise TypeError("len() of a 0-d tensor")
+    first = size(func, input, 0)
+    return refuse_one_number("len() of a ragged dimension") if isinstance(first, Dim) else first

@@ -8,7 +8,16 @@ from torch import Tensor
 # The ops that run in float32, by device. All others but convolution keep their input's dtype.
 IN_FLOAT32 = {
     "cpu": ("reflect", "replicate"),
-    "cuda": ("group_norm", "interpolate", "layer_norm", "logsumexp", "norm", "softmax", "sum"),
+    "cuda": (
+        "group_norm",
+        "interpolate",
+        "layer_norm",
+        "logsumexp",
+        "norm",
+        "scan",
+        "softmax",
+        "sum",
+    ),
 }
 
 

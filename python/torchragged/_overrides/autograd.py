@@ -8,19 +8,26 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from torchragged import _compat, _dynamo
-from torchragged._batch import RaggedBatch, alias, wrap, wrap_like
-from torchragged._geometry import Geometry
-from torchragged._layout import Layout
-from torchragged._overrides.support import Function, getters, override
+from torchragged._batch import RaggedBatch, alias, contents, wrap, wrap_like
+from torchragged._matching import held_like
+from torchragged._overrides.registry import Function, getters, override
+from torchragged._packed import Packed
 from torchragged._subclass import UNGUARDED_OVERRIDES, unsupported
 
 
-def _packed_for(value: Any, geometry: Geometry, layout: Layout, what: str) -> Tensor:
+def _outline_of(batch: RaggedBatch) -> Packed:
+    """How a batch is held, without keeping it alive."""
+    with _compat.as_packed():
+        values = torch.empty(batch.shape, device="meta")
+    return Packed(values, batch._geometry, batch._shape.fresh())
+
+
+def _packed_for(value: Any, like: Packed, what: str) -> Tensor:
     """The values of a gradient or replacement for a batch. torch checks their shape."""
-    if not isinstance(value, RaggedBatch) or value._layout != layout:
+    if not isinstance(value, RaggedBatch) or value._shape.rank != like.shape.rank:
         raise RuntimeError(f"{what} must be a RaggedBatch with the same dimensions as the batch")
-    geometry.check_same(value._geometry, what)
-    return value.values()
+    with _compat.as_packed():
+        return alias(held_like(contents(value), like, what))
 
 
 @override(*getters("grad"))
@@ -35,20 +42,20 @@ def assign(func: Function, input: Any, *value: Any) -> None:
     if not isinstance(input, RaggedBatch):
         unsupported("assigning to a plain tensor's .grad or .data")
     if value and value[0] is not None:
-        value = (_packed_for(value[0], input._geometry, input._layout, ".grad or .data"),)
+        value = (_packed_for(value[0], _outline_of(input), ".grad or .data"),)
     func(input, *value)
 
 
 @override(Tensor.register_hook)
 def register_hook(func: Function, input: RaggedBatch, hook: Callable[[Tensor], Any]) -> Any:
     _dynamo.break_graph("a tensor hook")
-    geometry, layout = input._geometry, input._layout  # Holding the batch would be a cycle.
+    like = _outline_of(input)  # Holding the batch would be a cycle.
 
     def on_packed(grad: Tensor | None) -> Tensor | None:
         with _compat.as_packed():
-            ragged = None if grad is None else wrap(alias(grad), geometry, layout)
+            ragged = None if grad is None else wrap(*like.like(alias(grad)))
         result = hook(ragged)  # type: ignore[arg-type]
-        return None if result is None else _packed_for(result, geometry, layout, "a hook's result")
+        return None if result is None else _packed_for(result, like, "a hook's result")
 
     return func(input, on_packed)
 
@@ -66,9 +73,9 @@ def _roots(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
     packed_outputs, packed_grads = [], []
     for output, grad in zip(outputs, grads, strict=True):
         if isinstance(output, RaggedBatch):
-            grad = _packed_for(grad, output._geometry, output._layout, "a batch's gradient")
-            with torch.enable_grad():
-                output = output.values()
+            grad = _packed_for(grad, _outline_of(output), "a batch's gradient")
+            with torch.enable_grad(), _compat.as_packed():
+                output = alias(contents(output).values)
         elif isinstance(grad, RaggedBatch):
             raise RuntimeError("the gradient of a plain tensor cannot be a RaggedBatch")
         packed_outputs.append(output)

@@ -1,7 +1,7 @@
 """The one rule by which every tensor operand meets a batch.
 
-An operand is another batch of the same sizes, or a plain tensor that is constant over H and W:
-shared by all images, or with one row per image.
+Operands broadcast as they would for each image alone. A plain tensor is shared by all images, or
+has a part for each in the dimension where the batch has its images.
 """
 
 from collections.abc import Sequence
@@ -10,93 +10,129 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchragged._batch import RaggedBatch, as_matrix, unwrap, with_channels_of
-from torchragged._dim import Dim
-from torchragged._geometry import Geometry
-from torchragged._layout import PIXELS_FIRST, Layout
-from torchragged._ops.reduce import image_expand
+from torchragged._batch import RaggedBatch, contents
+from torchragged._matching import are_alike, broadcast, constant_rows, expand_rows
 from torchragged._overrides.promotion import dim_rows
-from torchragged._subclass import plain
+from torchragged._packed import Packed, from_plain, loosened, with_rank
+from torchragged._shape.dim import Dim
+from torchragged._shape.shape import holds_windows
+from torchragged._shape.tables import require
 
 
-def first_batch(operands: Sequence[Any]) -> RaggedBatch:
-    for operand in operands:
-        if isinstance(operand, RaggedBatch):
-            return operand
-    raise TypeError("expected a RaggedBatch as an operand, but found one inside a sequence")
+def _is_plain(operand: Any) -> bool:
+    return isinstance(operand, Tensor) and not isinstance(operand, Dim) and operand.dim() > 0
 
 
-def matching(operand: RaggedBatch, batch: RaggedBatch, what: str) -> Tensor:
-    """The values of a batch that must have the same images and axes as another."""
-    values = unwrap(operand)
-    if operand is batch:
-        return values
-    own, layout = plain(batch), batch._layout
-    if operand._layout != layout or values.dim() != own.dim():
-        raise RuntimeError(
-            f"{what}: the two batches do not have H and W in the same dimensions. "
-            "To use an [N, H, W] mask with [N, C, H, W] images, unsqueeze(1) it"
-        )
-    if layout.flat and values.shape[layout.lead + 1] != own.shape[layout.lead + 1]:
-        raise RuntimeError(f"{what}: the flattened dimensions of the two batches differ in length")
-    batch._geometry.check_same(operand._geometry, what)
-    return values
-
-
-def as_plane(operand: RaggedBatch, batch: RaggedBatch, what: str) -> Tensor | None:
-    """The [P] values of [N, H, W] labels or weights for a batch; None for any other shape."""
-    values = unwrap(operand)
-    if operand._layout != PIXELS_FIRST or values.dim() != 1:
-        return None
-    batch._geometry.check_same(operand._geometry, what)
-    return values
-
-
-def constant_rows(operand: Tensor, layout: Layout, rank: int, count: int, what: str) -> Tensor:
-    """A plain operand as [1 or N, *channel axes], against a batch of logical rank `rank`."""
-    shape = (1,) * (rank - operand.dim()) + tuple(operand.shape)
-    pixel_axes = layout.pixel_axes()
-    if len(shape) > rank or any(shape[axis] != 1 for axis in pixel_axes):
-        raise RuntimeError(
-            f"{what}: a plain tensor of shape {list(operand.shape)} does not broadcast with a "
-            "RaggedBatch: it must have size 1 along H and W, as [C, 1, 1] and [N, C, 1, 1] have. "
-            "Make a RaggedBatch of it, or use torchragged.per_image(fn)"
-        )
-    if shape[0] != 1 and shape[0] != count:
-        raise RuntimeError(f"{what}: got an operand for {shape[0]} images, but there are {count}")
-    if not layout.flat:
-        shape = shape[: pixel_axes[0]] + shape[pixel_axes[1] + 1 :]
-    return operand.reshape(shape)
-
-
-def expand_rows(rows: Tensor, geometry: Geometry) -> Tensor:
-    """[N, ...] as [P, ...], with each image's row at each of its pixels."""
-    return with_channels_of(image_expand(as_matrix(rows), geometry.sizes, geometry.pixels), rows)
-
-
-def align(operand: Any, batch: RaggedBatch, what: str, dim_dtype: torch.dtype | None = None) -> Any:
-    """An argument as it must be passed along with the packed values of `batch`.
-
-    A Dim takes `dim_dtype`, which by default is the batch's.
-    """
-    if isinstance(operand, RaggedBatch):
-        return matching(operand, batch, what)
-    if not isinstance(operand, Tensor):
-        return operand
-    own, geometry, layout = plain(batch), batch._geometry, batch._layout
+def _spread(operand: Any, like: Packed, what: str, dim_dtype: torch.dtype | None) -> Any:
+    """Anything but a batch, as it goes along with `like`'s values. None if that takes more."""
+    values, geometry = like.values, like.geometry
     if isinstance(operand, Dim):
-        dtype = own.dtype if dim_dtype is None else dim_dtype
-        return expand_rows(dim_rows(operand, dtype, own, geometry.count, what), geometry)
-    if operand.dim() == 0:
-        return operand
-    rows = constant_rows(operand, layout, layout.rank(own.dim()), geometry.count, what)
-    return rows if rows.shape[0] == 1 else expand_rows(rows, geometry)
+        dtype = values.dtype if dim_dtype is None else dim_dtype
+        return expand_rows(dim_rows(operand, dtype, values, geometry.count, what), geometry)
+    rows = constant_rows(operand, like, what)
+    if rows is None or rows.shape[0] == 1 or holds_windows(like.shape):
+        return rows
+    return expand_rows(rows, geometry)
+
+
+def _needs_spreading(operand: Any) -> bool:
+    return isinstance(operand, Dim) or _is_plain(operand)
+
+
+def _as_they_stand(
+    operands: list[Any], like: Packed, what: str, dim_dtype: torch.dtype | None
+) -> tuple[Packed, list[Any]] | None:
+    aligned, geometry = [], like.geometry
+    for operand in operands:
+        if isinstance(operand, Packed):
+            if operand is not like:
+                if not are_alike(like, operand):
+                    return None
+                like.geometry.check_same(operand.geometry, what)
+                geometry = geometry.shared_with(operand.geometry)
+            operand = operand.values
+        elif _needs_spreading(operand):
+            operand = _spread(operand, like, what, dim_dtype)
+            if operand is None:
+                return None
+        aligned.append(operand)
+    return Packed(like.values, geometry, like.shape, like.origin), aligned
+
+
+def _varying(given: Tensor, batches: list[Packed], what: str) -> Packed | None:
+    """A plain operand as a batch, if it is longer than 1 where a batch is ragged."""
+    like = ([p for p in batches if p.shape.batch_axis() is not None] or batches)[0]
+    operand = given[(None,) * (like.shape.rank - given.dim())]
+    batch, varies = like.shape.batch_axis(), False
+    for axis, size in enumerate(operand.shape):
+        ragged = [p for p in batches if p.shape.is_ragged(axis) and not p.is_one(axis)]
+        if ragged and size != 1 and axis != batch:
+            lengths, varies = ragged[0].lengths(axis), True
+            message = (
+                f"{what}: a plain tensor of shape {list(given.shape)} does not broadcast with a "
+                f"RaggedBatch of shape {ragged[0].describe()}, as dimension {axis} of {{image}} is "
+                "{} long. Make a RaggedBatch of it, or use torchragged.per_image(fn)"
+            )
+            require(lengths == size, message, lengths)
+    if not varies:
+        return None
+    return from_plain(operand, like, batch is not None and operand.shape[batch] != 1, what)
+
+
+def _rearranged(
+    operands: list[Any], rank: int, what: str, dim_dtype: torch.dtype | None, into: bool
+) -> tuple[Packed, list[Any]]:
+    batches = [operand for operand in operands if isinstance(operand, Packed)]
+    wide, converted = [], []
+    for operand in operands:
+        if _is_plain(operand):
+            missing = rank - operand.dim()
+            wide += [missing + axis for axis, size in enumerate(operand.shape) if size != 1]
+            varying = _varying(operand, batches, what)
+            operand = operand if varying is None else varying
+        converted.append(operand)
+    batches = broadcast([x for x in converted if isinstance(x, Packed)], what, wide, into)
+    if batches[0].geometry.count == 1 and batches[0].shape.batch_axis() in wide:
+        batches = broadcast([loosened(packed) for packed in batches], what, wide, into)
+    like, aligned, taken = batches[0], [], 0
+    for operand in converted:
+        if isinstance(operand, Packed):
+            operand, taken = batches[taken].values, taken + 1
+        elif _needs_spreading(operand):
+            sizes = list(operand.shape) if _is_plain(operand) else []
+            operand = _spread(operand, like, what, dim_dtype)
+            if operand is None:
+                raise RuntimeError(
+                    f"{what}: a plain tensor of shape {sizes} does not broadcast with a "
+                    f"RaggedBatch of shape {like.describe()}"
+                )
+        aligned.append(operand)
+    return like, aligned
 
 
 def align_all(
-    args: Sequence[Any], kwargs: dict[str, Any], what: str, dim_dtype: torch.dtype | None = None
-) -> tuple[RaggedBatch, list[Any], dict[str, Any]]:
-    batch = first_batch([*args, *kwargs.values()] if kwargs else args)
-    aligned = [align(operand, batch, what, dim_dtype) for operand in args]
-    keywords = {name: align(value, batch, what, dim_dtype) for name, value in kwargs.items()}
-    return batch, aligned, keywords
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    what: str,
+    dim_dtype: torch.dtype | None = None,
+    into: bool = False,
+) -> tuple[Packed, list[Any], dict[str, Any]]:
+    """Arguments as torch must take them, and what gives a result its shape.
+
+    A batch may come as its parts. A Dim takes `dim_dtype`, by default the first batch's. With
+    `into`, the first argument is written to, and the Packed is what to pass to `written`.
+    """
+    given = [*args, *kwargs.values()]
+    operands = [contents(x) if isinstance(x, RaggedBatch) else x for x in given]
+    ranks = [x.shape.rank for x in operands if isinstance(x, Packed)]
+    if not ranks:
+        raise TypeError("expected a RaggedBatch as an operand, but found one inside a sequence")
+    rank = max([*ranks, *[x.dim() for x in operands if _is_plain(x)]])
+    if into and rank > ranks[0]:
+        raise RuntimeError(f"{what}: an operand has more dimensions than the batch that it changes")
+    if min(ranks) < rank:
+        operands = [with_rank(x, rank) if isinstance(x, Packed) else x for x in operands]
+    first = next(x for x in operands if isinstance(x, Packed))
+    found = _as_they_stand(operands, first, what, dim_dtype)
+    like, aligned = _rearranged(operands, rank, what, dim_dtype, into) if found is None else found
+    return like, aligned[: len(args)], dict(zip(kwargs, aligned[len(args) :]))

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch.utils.checkpoint import checkpoint
 
-from torchragged import _dynamo
-from torchragged._batch import RaggedBatch, alias, wrap
-from torchragged._geometry import Geometry
-from torchragged._layout import Layout
+from torchragged import _compat, _dynamo
+from torchragged._batch import RaggedBatch, alias, unwrap, wrap
 from torchragged._nests import map_leaves
-from torchragged._overrides.support import Function, override
+from torchragged._overrides.registry import Function, override
+from torchragged._shape.geometry import Geometry
+from torchragged._shape.shape import Shape
 from torchragged._subclass import UNGUARDED_OVERRIDES
 
 _OPTIONS = (*inspect.signature(checkpoint).parameters, "preserve_rng_state")
@@ -24,18 +24,20 @@ def _apart(tree: Any) -> Any:
     def parts(x: Any) -> Any:
         if not isinstance(x, RaggedBatch):
             return x
-        return _PARTS, x.values(), x._geometry.sizes, x._geometry.extent, *x._layout
+        with _compat.as_packed():
+            values, geometry = alias(unwrap(x)), x._geometry
+        return _PARTS, values, geometry.sizes, geometry.extent, geometry.ones, *x._shape
 
     return map_leaves(parts, tree)
 
 
 def _are_parts(value: Any) -> bool:
-    return type(value) is tuple and len(value) == 6 and type(value[0]) is str and value[0] == _PARTS
+    return type(value) is tuple and len(value) == 8 and type(value[0]) is str and value[0] == _PARTS
 
 
 def _together(tree: Any) -> Any:
     def batch(x: Any) -> Any:
-        return wrap(alias(x[1]), Geometry(*x[2:4]), Layout(*x[4:])) if _are_parts(x) else x
+        return wrap(alias(x[1]), Geometry(*x[2:5]), Shape(*x[5:])) if _are_parts(x) else x
 
     return map_leaves(batch, tree, is_leaf=_are_parts)
 

@@ -6,15 +6,18 @@ import torch
 from torch import Tensor
 
 from torchragged import _dynamo
-from torchragged._batch import RaggedBatch, cut, wrap
-from torchragged._dim import has_dim, refuse_one_number, table
-from torchragged._geometry import Geometry, check_equal
-from torchragged._layout import NCHW
+from torchragged._batch import RaggedBatch, wrap
 from torchragged._ops import conv
 from torchragged._ops.activation import ACTIVATIONS
 from torchragged._ops.reduce import global_avg_pool
 from torchragged._overrides import autocast
-from torchragged._overrides.support import Function, dense, nchw, override, pair
+from torchragged._overrides.arguments import dense, nchw, pair, stacks
+from torchragged._overrides.registry import Function, override
+from torchragged._packed import Packed, as_matrix, region
+from torchragged._shape.dim import has_dim, refuse_one_number, table
+from torchragged._shape.geometry import Geometry, window_rule
+from torchragged._shape.shape import IMAGES
+from torchragged._shape.tables import check_equal
 from torchragged._subclass import plain
 
 Axis = tuple[int, int, int, int, int]  # Kernel, stride, dilation, padding before and after.
@@ -54,16 +57,34 @@ def _axes(weight: Tensor, stride: Any, padding: Any, dilation: Any) -> tuple[Axi
 
 def _output_rule(axis: Axis) -> tuple[int, int, int]:
     kernel, stride, dilation, before, after = axis
-    return 1, before + after - dilation * (kernel - 1) - 1 + stride, stride
+    return window_rule(kernel, stride, dilation, before + after)
 
 
 def fits_epilogue(residual: Any, input: RaggedBatch, weight: Tensor) -> bool:
     """Whether adding it needs neither broadcasting nor a wider dtype than the convolution's."""
-    if not isinstance(residual, RaggedBatch) or residual._layout != NCHW:
+    if not isinstance(residual, RaggedBatch) or residual._shape.axes != IMAGES.axes:
         return False
     values = plain(residual)
     dtype = autocast.convolution_dtype(plain(input))
     return tuple(values.shape[1:]) == (weight.shape[0],) and values.dtype == dtype
+
+
+def _side_by_side(
+    images: Packed, weight: Tensor, bias: Tensor | None, groups: int
+) -> tuple[Tensor, Tensor, Tensor | None, int]:
+    """Where each item is several images, as in [N * C, 1, H, W], each is a group of channels."""
+    values, bias = images.values, dense(bias, "conv2d")
+    if values.dim() == 2:
+        return values, weight, bias, groups
+    many = values.shape[1]
+    bias = None if bias is None else bias.repeat(many)
+    return as_matrix(values), weight.repeat(many, 1, 1, 1), bias, groups * many
+
+
+def _output(matrix: Tensor, images: Packed, target: Geometry) -> RaggedBatch:
+    if images.values.dim() > 2:
+        matrix = matrix.unflatten(1, (images.values.shape[1], -1))
+    return wrap(matrix, target, images.shape.contiguous())
 
 
 def convolve(
@@ -80,14 +101,15 @@ def convolve(
     pooled: bool = False,
 ) -> Tensor:
     """With `pooled`, the mean of each image's output, as [N, C]."""
-    values, source = nchw(input, "conv2d"), input._geometry
-    y, x = _axes(weight, stride, padding, dilation)
+    images = stacks(input, "conv2d")
+    source, (y, x) = images.geometry, _axes(weight, stride, padding, dilation)
+    values, weight, bias, groups = _side_by_side(images, weight, bias, groups)
     target = source.affine("conv2d with this kernel", _output_rule(y), _output_rule(x))
     summand = None
     if residual is not None:
-        summand = nchw(residual, "conv2d's residual")
+        summand = nchw(residual, "conv2d's residual").values
         target.check_same(residual._geometry, "conv2d's residual")
-    operands = autocast.for_convolution(values, weight, dense(bias, "conv2d"), summand)
+    operands = autocast.for_convolution(values, weight, bias, summand)
     layer = source.sizes, target.sizes, target.pixels, y + x, groups
     tf32 = values.is_cuda and _cudnn_may_use_tf32()
     if pooled and not _needs_gradient(operands):
@@ -97,7 +119,9 @@ def convolve(
         output = ACTIVATIONS[activation].function(conv.conv2d(*operands, *layer, 0, tf32))
     else:
         output = conv.conv2d(*operands, *layer, activation, tf32)
-    return global_avg_pool(output, None, target.sizes) if pooled else wrap(output, target, NCHW)
+    return (
+        global_avg_pool(output, None, target.sizes) if pooled else _output(output, images, target)
+    )
 
 
 def _needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
@@ -132,7 +156,8 @@ def _trim(batch: RaggedBatch, amounts: Tensor, most: list[int]) -> Tensor:
     allowed = amounts.clamp(min=0).minimum(table(most, source.count, what))
     check_equal(amounts, allowed, f"{what} needs output_padding below stride or dilation")
     target = Geometry.of(source.sizes - amounts, what)
-    return wrap(cut(plain(batch), source, target), target, NCHW)
+    packed = Packed(plain(batch), source, batch._shape)
+    return wrap(*region(packed, torch.zeros_like(amounts), target, (1, 1)).unlinked())
 
 
 @override(torch.conv_transpose2d)
@@ -148,8 +173,8 @@ def conv_transpose2d(
     dilation: Any = 1,
 ) -> Tensor:
     what = "conv_transpose2d"
-    values = nchw(input, what)
-    source = input._geometry
+    images = stacks(input, what)
+    source = images.geometry
     axes, extra = _axes(weight, stride, padding, dilation), pair(output_padding)
     if has_dim(extra):  # From `output_size=skip.shape`: pad every image fully, then trim each.
         most = [max(axis[1], axis[2]) - 1 for axis in axes]
@@ -157,7 +182,8 @@ def conv_transpose2d(
         return _trim(full, table(most, source.count, what) - table(extra, source.count, what), most)
     (y, rule_y), (x, rule_x) = _transposed(axes[0], extra[0]), _transposed(axes[1], extra[1])
     target = source.affine(what, rule_y, rule_x)
-    operands = autocast.for_convolution(values, weight, dense(bias, what))
+    values, weight, bias, groups = _side_by_side(images, weight, bias, groups)
+    operands = autocast.for_convolution(values, weight, bias)
     tf32 = values.is_cuda and _cudnn_may_use_tf32()
     layer = target.sizes, source.sizes, target.pixels, y + x, groups
-    return wrap(conv.conv2d_input_grad(*operands, *layer, tf32), target, NCHW)
+    return _output(conv.conv2d_input_grad(*operands, *layer, tf32), images, target)

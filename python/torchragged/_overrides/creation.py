@@ -1,27 +1,39 @@
-"""Making batches: like another, from a shape that has H and W, or by expanding."""
+"""Making batches: like another, from a shape that has Dims, or by expanding and repeating."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchragged._batch import RaggedBatch, unwrap, wrap, wrap_like
-from torchragged._dim import Dim, geometry_from, has_dim
-from torchragged._geometry import Geometry
-from torchragged._layout import Layout
-from torchragged._overrides.broadcast import constant_rows, expand_rows
-from torchragged._overrides.support import (
-    Function,
+from torchragged._batch import RaggedBatch, alias, contents, parts, result_of, wrap, wrap_like
+from torchragged._matching import broadcast
+from torchragged._overrides.arguments import (
+    along_channel,
     batch_of,
     dense,
-    methods,
-    named,
-    override,
-    rank_of,
-    shape_of,
     spread,
+    within_items,
 )
-from torchragged._overrides.views import check_sides
+from torchragged._overrides.broadcast import align_all
+from torchragged._overrides.registry import Function, methods, named, override
+from torchragged._overrides.reshape import flattened
+from torchragged._packed import Packed, holding, unsqueeze, with_batch_at, with_rank
+from torchragged._shape import shape as shapes
+from torchragged._shape.arrangement import CHANNEL
+from torchragged._shape.dim import (
+    Dim,
+    atoms_of,
+    column_of,
+    count_of,
+    geometry_from,
+    has_dim,
+    is_inferred,
+    make_dim,
+)
+from torchragged._shape.geometry import Geometry
+from torchragged._shape.shape import BATCH, Shape
+from torchragged._shape.tables import require
 from torchragged._subclass import DIM_OVERRIDES, name_of, plain, unsupported
 
 
@@ -33,16 +45,21 @@ def like(
     return wrap_like(func(plain(batch_of(input, name_of(func))), *others, **kwargs), input)
 
 
-def _parse(shape: tuple[Any, ...], what: str) -> tuple[Geometry, Layout, tuple[int, ...]]:
-    """The geometry, layout and channel axes of a shape with N first and an H and W."""
-    dims = [place for place, size in enumerate(shape) if isinstance(size, Dim)]
-    if len(dims) != 2 or dims[0] == 0 or dims[1] != dims[0] + 1:
-        unsupported(f"{what} with a shape other than [N, ..., H, W, ...]")
-    y, x = dims
-    geometry = geometry_from(shape[y], shape[x], plain(shape[y]).shape[0], what)
-    if shape[0] != -1 and shape[0] != geometry.count:
-        raise RuntimeError(f"{what}: got sizes of {geometry.count} images for {shape[0]} images")
-    return geometry, Layout(y - 1), (*shape[1:y], *shape[x + 1 :])
+def _parse(sizes: Sequence[Any], what: str) -> tuple[Geometry, Shape, list[int]]:
+    """The geometry, shape and channels of sizes among which are Dims. Only a leading N is the
+    batch; without it, each image has a whole tensor."""
+    count, axes, sides, channels = count_of(sizes), [], [], []
+    for place, size in enumerate(sizes):
+        if isinstance(size, Dim):
+            folded = BATCH in atoms_of(size) and BATCH not in "".join(axes)
+            axes.append(BATCH + "#" if folded else "#")
+            sides.append(make_dim(column_of(size, count, what) // count) if folded else size)
+        elif place == 0 and size == count:
+            axes.append(BATCH)
+        else:
+            axes.append(".")
+            channels.append(size)
+    return geometry_from(sides, count, what), shapes.spelled(axes, [0] * len(sides)), channels
 
 
 def _create(make: Function, what: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -57,8 +74,8 @@ def _create(make: Function, what: str, args: tuple[Any, ...], kwargs: dict[str, 
         unsupported(f"{what} filled with a size")
     if not has_dim(shape):
         return make(shape, *rest, **kwargs)
-    geometry, layout, channels = _parse(shape, what)
-    return wrap(make((geometry.pixels, *channels), *rest, **kwargs), geometry, layout)
+    geometry, axes, channels = _parse(shape, what)
+    return wrap(make((geometry.pixels, *channels), *rest, **kwargs), geometry, axes)
 
 
 @override(*named("empty full ones rand randn zeros", [torch]), table=DIM_OVERRIDES)
@@ -83,26 +100,87 @@ def new_tensor(func: Function, input: Any, data: Any, **kwargs: Any) -> Tensor:
     return func(plain(input), dense(data, "new_tensor"), **kwargs)
 
 
-def _expand_plain(input: Tensor, shape: tuple[Any, ...], what: str) -> RaggedBatch:
-    geometry, layout, channels = _parse(shape, what)
-    rows = constant_rows(input, layout, len(shape), geometry.count, what)
-    if rows.shape[0] != 1:
-        rows = expand_rows(rows, geometry)
-    return wrap(rows.expand(geometry.pixels, *channels), geometry, layout)
+def _outline(sizes: Sequence[Any], device: torch.device, what: str) -> Packed:
+    """What an operand is broadcast against to get these sizes."""
+    geometry, shape, channels = _parse(sizes, what)
+    values = torch.empty((), dtype=torch.bool, device=device).expand(geometry.pixels, *channels)
+    return Packed(values, geometry, shape)
 
 
-def _expand(input: Any, shape: tuple[Any, ...]) -> Tensor:
+def _expand_plain(input: Tensor, sizes: Sequence[Any], what: str) -> Packed:
+    own = (1,) * (len(sizes) - input.dim()) + tuple(input.shape)
+    if len(own) > len(sizes):
+        raise RuntimeError(f"{what}: got {len(sizes)} sizes for {len(own)} dimensions")
+    sizes = [kept if is_inferred(size) else size for size, kept in zip(sizes, own)]
+    like, (blank, values), _ = align_all(
+        (_outline(sizes, input.device, what), input), {}, what, into=True
+    )
+    return like.like(values.expand(blank.shape))
+
+
+def _expanded(packed: Packed, sizes: Sequence[Any]) -> Packed:
+    if len(sizes) < packed.shape.rank:
+        raise RuntimeError(f"expand: got {len(sizes)} sizes for a batch of {packed.describe()}")
+    packed, count = with_rank(packed, len(sizes)), packed.geometry.count
+    stretched = []
+    for axis, size in enumerate(sizes):
+        if is_inferred(size):
+            continue
+        if (
+            isinstance(size, Dim)
+            and packed.is_one(axis)
+            and atoms_of(size, packed.geometry) != packed.shape.axes[axis]
+        ):
+            stretched.append(axis)
+        elif (
+            (packed.shape.is_ragged(axis) and not packed.is_one(axis))
+            or BATCH in packed.shape.axes[axis]
+            or isinstance(size, Dim)
+        ):
+            packed = _kept_along(packed, axis, size)
+        else:
+            packed = packed if packed.shape.is_channel(axis) else holding(packed, CHANNEL, axis)
+            if (
+                axis == 0
+                and packed.shape.batch_axis() is None
+                and packed.is_one(0)
+                and size == count
+            ):
+                packed = with_batch_at(packed, 0)
+            else:
+                place, values = packed.shape.packed_axis(axis), packed.values
+                wanted = [size if k == place else -1 for k in range(values.dim())]
+                packed = packed.view(values.expand(wanted), packed.shape)
+    if not stretched:
+        return packed
+    outline = [size if axis in stretched else 1 for axis, size in enumerate(sizes)]
+    blank = _outline(outline, packed.values.device, "expand")
+    return broadcast([packed, blank], "expand")[0]
+
+
+def _kept_along(packed: Packed, axis: int, size: Any) -> Packed:
+    """Checks the size given for an axis that cannot stretch. At N = 1, the batch axis can."""
+    count, own = packed.geometry.count, packed.size(axis)
+    if not has_dim([own, size]):
+        if own == size:
+            return packed
+        loose = within_items(packed, axis, "expand")
+        return _expanded(loose, [size if k == axis else -1 for k in range(packed.shape.rank)])
+    if atoms_of(size, packed.geometry) != packed.shape.axes[axis]:
+        own, given = column_of(own, count, "expand"), column_of(size, count, "expand")
+        message = f"expand: the sizes of {{image}} do not match in dimension {axis}: {{}} and {{}}"
+        require(own == given, message, own, given)
+    return packed
+
+
+def _expand(input: Any, sizes: Sequence[Any]) -> Tensor:
     if isinstance(input, Dim):
         unsupported("expand of a size")
-    if not isinstance(input, RaggedBatch):
-        return _expand_plain(input, shape, "expand")
-    layout, own = input._layout, shape_of(input)
-    if len(shape) != len(own) or layout.flat or (shape[0] != -1 and shape[0] != own[0]):
-        unsupported("expand along anything but channels")
-    y, x = layout.pixel_axes()
-    kept = [not isinstance(shape[axis], Dim) and shape[axis] == -1 for axis in (y, x)]
-    check_sides(input, own[y] if kept[0] else shape[y], own[x] if kept[1] else shape[x], "expand")
-    return wrap_like(unwrap(input).expand(-1, *shape[1:y], *shape[x + 1 :]), input)
+    if isinstance(input, RaggedBatch):
+        packed = parts(input)
+        expanded = _expanded(packed, sizes)
+        return input if expanded is packed else result_of(expanded)
+    return wrap(*_expand_plain(input, sizes, "expand"))
 
 
 @override(*named("expand broadcast_to"))
@@ -113,25 +191,87 @@ def expand(func: Function, input: Tensor, *args: Any, size: Any = None) -> Tenso
 
 @override(Tensor.expand_as)
 def expand_as(func: Function, input: Tensor, other: Any) -> Tensor:
-    return _expand(input, shape_of(batch_of(other, "expand_as")))
+    if not isinstance(other, RaggedBatch):
+        return _expand(input, tuple(other.shape))
+    if isinstance(input, (RaggedBatch, Dim)):
+        return _expand(input, contents(other).sizes())
+    like, (own, values), _ = align_all((other, input), {}, "expand_as", into=True)
+    return wrap(*like.like(values.expand(own.shape)))
+
+
+@override(torch.broadcast_tensors)
+def broadcast_tensors(func: Function, *tensors: Any) -> tuple[Tensor, ...]:
+    if has_dim(tensors):
+        unsupported("broadcast_tensors of a size")
+    like, operands, _ = align_all(tensors, {}, "broadcast_tensors")
+    return tuple([wrap(*like.like(alias(values))) for values in func(*operands)])
+
+
+def _repeated(packed: Packed, axis: int, times: Any, inside: bool) -> Packed:
+    """An axis so many times over, or with each element so many times, as a merge with a new one."""
+    packed = within_items(packed, axis, "repeating")
+    sizes = [times if k == axis + inside else -1 for k in range(packed.shape.rank + 1)]
+    wide = _expanded(unsqueeze(packed, axis + inside), sizes)
+    values = wide.values.clone(memory_format=torch.contiguous_format)
+    return flattened(Packed(values, wide.geometry, wide.shape.contiguous()), axis, axis + 2)  # type: ignore[return-value]
+
+
+def _repeat(input: Tensor, counts: Sequence[Any]) -> Tensor:
+    if isinstance(input, Dim):
+        unsupported("repeat of a size")
+    if not isinstance(input, RaggedBatch):
+        tiled = input.repeat([1 if isinstance(count, Dim) else count for count in counts])
+        sizes = [count if isinstance(count, Dim) else n for count, n in zip(counts, tiled.shape)]
+        if any(isinstance(count, Dim) and n != 1 for count, n in zip(counts, tiled.shape)):
+            unsupported("repeat of a dimension longer than 1 by a size")
+        expanded = _expand_plain(tiled, sizes, "repeat")
+        return wrap(*expanded.like(expanded.values.clone()))
+    packed = source = contents(input)
+    if len(counts) < packed.shape.rank:
+        raise RuntimeError(f"repeat: got {len(counts)} counts for a batch of {packed.describe()}")
+    packed = source = with_rank(packed, len(counts))
+    for axis, times in enumerate(counts):
+        if not isinstance(times, Dim) and times == 1:
+            continue
+        lone = axis == 0 and packed.shape.batch_axis() is None and packed.is_one(0)
+        if lone and not isinstance(times, Dim):  # Times N, it becomes the batch axis.
+            packed = _expanded(packed, [times, *[-1] * (len(counts) - 1)])
+            packed = packed.like(packed.values.clone())
+        elif packed.shape.is_channel(axis) and not isinstance(times, Dim):
+            place, values = packed.shape.packed_axis(axis), packed.values
+            packed = packed.like(
+                values.repeat([times if k == place else 1 for k in range(values.dim())])
+            )
+        else:
+            packed = _repeated(packed, axis, times, inside=False)
+    values = packed.values.clone() if packed is source else packed.values
+    return wrap(values, packed.geometry, packed.shape.contiguous())
 
 
 @override(Tensor.repeat)
 @override(Tensor.repeat, table=DIM_OVERRIDES)
 def repeat(func: Function, input: Tensor, *args: Any, repeats: Any = None) -> Tensor:
-    counts = spread(args, repeats)
-    if isinstance(input, Dim):
-        unsupported("repeat of a size")
-    if not isinstance(input, RaggedBatch):
-        tiled = input.repeat([1 if isinstance(count, Dim) else count for count in counts])
-        shape = [
-            count if isinstance(count, Dim) else size for count, size in zip(counts, tiled.shape)
-        ]
-        expanded = _expand_plain(tiled, tuple(shape), "repeat")
-        return wrap_like(unwrap(expanded).clone(), expanded)
-    layout = input._layout
-    fixed = [count for axis, count in enumerate(counts) if not layout.is_channel(axis)]
-    if len(counts) != rank_of(input) or layout.flat or has_dim(counts) or fixed != [1, 1, 1]:
-        unsupported("repeat along anything but channels")
-    channels = [count for axis, count in enumerate(counts) if layout.is_channel(axis)]
-    return wrap_like(unwrap(input).repeat(1, *channels), input)
+    return _repeat(input, spread(args, repeats))
+
+
+@override(*named("tile"))
+def tile(func: Function, input: Any, *args: Any, dims: Any = None) -> Tensor:
+    counts = spread(args, dims)
+    return _repeat(input, (1,) * (batch_of(input, "tile")._shape.rank - len(counts)) + counts)
+
+
+@override(*named("repeat_interleave"))
+def repeat_interleave(
+    func: Function, input: Any, repeats: Any = None, dim: Any = None, **kwargs: Any
+) -> Tensor:
+    what, packed = "repeat_interleave", contents(batch_of(input, "repeat_interleave"))
+    if dim is None:
+        unsupported(f"{what} without one named dimension")
+    axis = packed.shape.axis(dim)
+    if isinstance(repeats, Dim) or (
+        packed.shape.is_ragged(axis) and not isinstance(repeats, Tensor)
+    ):
+        return wrap(*_repeated(packed, axis, repeats, inside=True))
+    packed, axis = along_channel(packed, axis, what)
+    place = packed.shape.packed_axis(axis)
+    return wrap(*packed.like(func(packed.values, dense(repeats, what), place, **kwargs)))

@@ -10,13 +10,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchragged._batch import as_matrix, with_channels_of
-from torchragged._geometry import Geometry, upload
+from torchragged._matching import expand_rows
 from torchragged._ops.linear import by_parts
 from torchragged._ops.reduce import global_avg_pool, image_max, image_moments, image_sum, wide_type
 from torchragged._overrides import autocast
-from torchragged._overrides.broadcast import expand_rows
-from torchragged._overrides.support import convert
+from torchragged._overrides.arguments import convert
+from torchragged._packed import as_matrix, with_channels_of
+from torchragged._shape.geometry import Geometry
+from torchragged._shape.tables import upload
 
 # float64 holds the sum of 2**31 digits of this many bits exactly, and no batch has as many pixels.
 _DIGIT_BITS = 22

@@ -1,4 +1,4 @@
-"""Indexing: choosing images, channels and regions."""
+"""Indexing and assignment: choosing images, channels and regions."""
 
 import operator
 from typing import Any
@@ -7,66 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchragged import _dynamo
-from torchragged._batch import RaggedBatch, cut, unwrap, wrap
-from torchragged._dim import Dim, table
-from torchragged._geometry import Geometry, upload
-from torchragged._layout import Layout
-from torchragged._overrides.broadcast import align, expand_rows, matching
-from torchragged._overrides.support import Function, batch_of, override, rank_of
-from torchragged._subclass import plain, unsupported
+from torchragged import _dynamo, _loans
+from torchragged._batch import RaggedBatch, contents, for_writing, parts, result_of, wrap, written
+from torchragged._origin import Picked, write_back
+from torchragged._overrides import items
+from torchragged._overrides.arguments import batch_of, refuse, within_items
+from torchragged._overrides.broadcast import align_all
+from torchragged._overrides.lines import take_along
+from torchragged._overrides.registry import Function, named, override
+from torchragged._overrides.reshape import flattened
+from torchragged._overrides.views import dropping
+from torchragged._packed import Packed, as_channel, as_sides, region, unsqueeze
+from torchragged._shape import shape as shapes
+from torchragged._shape.dim import Dim, column_of, has_dim, make_dim
+from torchragged._shape.geometry import ANY, ONE, Geometry
+from torchragged._shape.tables import require
+from torchragged._subclass import unsupported
 
 _SEQUENCES = (list, tuple, range)
-
-
-def _as_image(rows: Tensor, height: int, width: int, layout: Layout) -> Tensor:
-    if layout.flat:
-        return rows.movedim(0, layout.lead + 1).flatten(layout.lead, layout.lead + 1)
-    return rows.unflatten(0, (height, width)).movedim((0, 1), (layout.lead, layout.lead + 1))
-
-
-def unbind_images(batch: RaggedBatch) -> tuple[Tensor, ...]:
-    _dynamo.break_graph("unbind, whose shapes depend on the sizes")
-    geometry = batch._geometry
-    parts = unwrap(batch).split(geometry.areas().tolist())
-    sizes = geometry.sizes.tolist()
-    return tuple(_as_image(rows, h, w, batch._layout) for rows, (h, w) in zip(parts, sizes))
-
-
-def _one_image(batch: RaggedBatch, index: int) -> Tensor:
-    geometry = batch._geometry
-    if not -geometry.count <= index < geometry.count:
-        raise IndexError(f"image {index} is out of range for a batch of {geometry.count}")
-    height, width = geometry.sizes[index].tolist()
-    rows = unwrap(batch).narrow(0, geometry.starts()[index % geometry.count], height * width)
-    return _as_image(rows, height, width, batch._layout)
-
-
-def take_images(batch: RaggedBatch, indices: Tensor) -> RaggedBatch:
-    """A copy of the images that a CPU tensor of indices, or of booleans, chooses."""
-    _dynamo.break_graph("choosing images by index")
-    values, source = unwrap(batch), batch._geometry
-    if indices.dim() != 1:
-        unsupported("an index over images that is not one-dimensional")
-    target = Geometry.of(source.sizes[indices], "indexing")
-    shift = source.offsets()[:-1][indices] - target.offsets()[:-1]
-    rows = torch.arange(target.pixels, device=values.device)
-    rows += expand_rows(upload(shift, values.device), target)
-    return wrap(values[rows], target, batch._layout)
-
-
-def slice_images(batch: RaggedBatch, images: slice) -> RaggedBatch:
-    _dynamo.break_graph("a slice over images")
-    source = batch._geometry
-    start, stop, step = images.indices(source.count)
-    if step != 1:
-        return take_images(
-            batch, torch.tensor(range(start, stop, step), dtype=torch.int64, device="cpu")
-        )
-    target = Geometry.of(source.sizes[start:stop], "slicing")
-    return wrap(
-        unwrap(batch).narrow(0, source.starts()[start], target.pixels), target, batch._layout
-    )
+ALL = slice(None)
 
 
 def _is_whole(item: Any) -> bool:
@@ -74,154 +33,299 @@ def _is_whole(item: Any) -> bool:
 
 
 def _is_integer(item: Any) -> bool:
+    """A Dim is one for each image."""
+    if isinstance(item, Dim):
+        return True
     if isinstance(item, Tensor):
-        return (
-            not isinstance(item, (Dim, RaggedBatch))
-            and item.dim() == 0
-            and item.dtype != torch.bool
-        )
-    return isinstance(item, (int, np.integer)) and not isinstance(item, bool)
+        return not isinstance(item, RaggedBatch) and item.dim() == 0 and item.dtype != torch.bool
+    return isinstance(item, (int, np.integer, torch.SymInt)) and not isinstance(item, bool)
 
 
 def _is_vector(item: Any) -> bool:
     if isinstance(item, _SEQUENCES):
-        return all(isinstance(entry, (bool, np.bool_)) or _is_integer(entry) for entry in item)
+        numbers = [isinstance(entry, (bool, np.bool_)) or _is_integer(entry) for entry in item]
+        return all(numbers) and not has_dim(item)
     return item.ndim == 1
 
 
-def _spelled_out(index: Any, rank: int) -> list[Any]:
+def _is_list(item: Any) -> bool:
+    return isinstance(item, (*_SEQUENCES, np.ndarray, Tensor)) and not _is_integer(item)
+
+
+def _spelled_out(index: Any, packed: Packed) -> list[Any]:
     """One item for each axis, and the Nones between them."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    lists = [item for item in items if isinstance(item, (*_SEQUENCES, np.ndarray, Tensor))]
-    lists = [item for item in lists if not _is_integer(item)]
-    if any(isinstance(item, (RaggedBatch, Dim, bool)) for item in items) or len(lists) > 1:
-        unsupported("this kind of index")
+    rank, given = packed.shape.rank, list(index) if isinstance(index, tuple) else [index]
+    lists = [item for item in given if _is_list(item)]
+    if any(isinstance(item, (RaggedBatch, bool)) for item in given) or len(lists) > 1:
+        refuse("an index with a boolean, a batch or several lists in it", packed)
     if lists and not _is_vector(lists[0]):
-        unsupported("an index that is not one-dimensional")
-    gaps = [place for place, item in enumerate(items) if item is Ellipsis]
-    missing = rank - len([item for item in items if item is not None]) + len(gaps)
+        refuse("an index that is not one-dimensional", packed)
+    for item in given:
+        if not (
+            item is None
+            or item is ...
+            or isinstance(item, slice)
+            or _is_integer(item)
+            or _is_list(item)
+        ):
+            raise IndexError(f"a {type(item).__name__} is not an index")
+    gaps = [place for place, item in enumerate(given) if item is Ellipsis]
+    missing = rank - len([item for item in given if item is not None]) + len(gaps)
     if missing < 0 or len(gaps) > 1:
         raise IndexError(f"too many indices for a batch of {rank} dimensions")
-    place = gaps[0] if gaps else len(items)
-    return items[:place] + [slice(None)] * missing + items[place + 1 :]
+    place = gaps[0] if gaps else len(given)
+    return given[:place] + [ALL] * missing + given[place + 1 :]
 
 
-def _bound(value: Any, default: Any, sides: Tensor) -> Tensor:
+def _bound(value: Any, default: Any, lengths: Tensor) -> Tensor:
     """A slice's start or stop within each image, by Python's rules."""
     if value is None:
         return default
-    column = table(
-        (value if isinstance(value, Dim) else min(value, 2**62),), len(sides), "slicing"
-    )[:, 0]
-    return torch.where(column < 0, column + sides, column).clamp(min=0).minimum(sides)
+    value = value if isinstance(value, Dim) else max(min(value, 2**62), -(2**62))
+    column = column_of(value, lengths.shape[0], "slicing")
+    return torch.where(column < 0, column + lengths, column).clamp(min=0).minimum(lengths)
 
 
-def crop(batch: RaggedBatch, rows: slice, columns: slice) -> RaggedBatch:
-    source, starts, lengths, steps = batch._geometry, [], [], []
-    for part, sides in zip((rows, columns), source.sizes.unbind(1)):
-        step = 1 if part.step is None else operator.index(part.step)
-        if step < 1:
-            raise ValueError("a slice's step must be positive")
-        start = _bound(part.start, torch.zeros_like(sides), sides)
-        starts.append(start)
-        lengths.append((_bound(part.stop, sides, sides) - start + step - 1) // step)
-        steps.append(step)
-    target = Geometry.of(torch.stack(lengths, 1), "slicing's output")
-    values, region = unwrap(batch), (source, target, torch.stack(starts, 1), (steps[0], steps[1]))
-    cropped = wrap(cut(values, *region), target, batch._layout)
-    cropped._crop_of = batch, *region
-    return cropped
+def _takes_one(part: slice, step: int) -> bool:
+    """Whether a slice gives at most one element of any length."""
+    if has_dim([part.start, part.stop]):
+        return False
+    start = 0 if part.start is None else part.start
+    if part.stop is None:
+        return -step <= start < 0
+    return (start < 0) == (part.stop < 0) and part.stop - start <= step
 
 
-def write_back(batch: RaggedBatch) -> RaggedBatch:
-    """After a write to a crop, makes the same change to what it was cut from, as a view would."""
-    if batch._crop_of is not None:
-        base, source, target, origin, step = batch._crop_of
-        values = plain(base)
-        rows = cut(torch.arange(source.pixels, device=values.device), source, target, origin, step)
-        values.index_copy_(0, rows, plain(batch))
-        write_back(base)
-    return batch
+def _span(item: Any, lengths: Tensor, axis: int) -> tuple[Tensor, Tensor, int, bool]:
+    """An int's or a slice's start, length and step in each image, and whether that length is 1."""
+    if not isinstance(item, slice):
+        at = column_of(item, lengths.shape[0], "indexing")
+        message = (
+            f"index {{}} is out of range for dimension {axis}, which is {{}} long in {{image}}"
+        )
+        require((-lengths <= at) & (at < lengths), message, at, lengths, error="IndexError")
+        return torch.where(at < 0, at + lengths, at), torch.ones_like(at), 1, True
+    if isinstance(item.step, Dim):
+        unsupported("a slice whose step differs from image to image")
+    step = 1 if item.step is None else operator.index(item.step)
+    if step < 1:
+        raise ValueError("a slice's step must be positive")
+    start = _bound(item.start, torch.zeros_like(lengths), lengths)
+    length = (_bound(item.stop, lengths, lengths) - start + step - 1) // step
+    return start, length.clamp(min=0), step, _takes_one(item, step)
 
 
-def _choose_images(batch: RaggedBatch, item: Any) -> RaggedBatch:
+def crop(packed: Packed, chosen: dict[int, Any]) -> Packed:
+    """Slices, or ints that keep their axes, along any axes but the batch's, in one copy."""
+    packed = as_sides(packed, *chosen)
+    source, shape = packed.geometry, packed.shape
+    lengths = list(source.sizes.unbind(1))
+    starts = [torch.zeros_like(lengths[0])] * len(lengths)
+    steps, ones = [1] * len(lengths), [ANY if one == ANY else ONE for one in source.ones]
+    for axis, item in chosen.items():
+        side = shape.side(axis)
+        starts[side], lengths[side], steps[side], is_one = _span(item, lengths[side], axis)
+        ones[side] = ONE if is_one else ones[side]
+        shape = shapes.sliced(shape, axis, steps[side] != 1)
+    target = Geometry.of_sides(torch.stack(lengths, 1), "slicing", "".join(ones))
+    cut = region(packed, torch.stack(starts, 1), target, steps)
+    return cut.view(cut.values, shape)
+
+
+def _along_channel(packed: Packed, axis: int, item: Any) -> Packed:
+    """An int keeps its axis."""
+    packed = as_channel(packed, axis)
+    place, values = packed.shape.packed_axis(axis), packed.values
+    if _is_list(item):
+        key = (*[ALL] * place, list(item) if isinstance(item, _SEQUENCES) else item)
+        return packed.copied(values[key], packed.geometry, packed.shape, Picked(key))
     if isinstance(item, slice):
-        return batch if _is_whole(item) else slice_images(batch, item)
-    indices = torch.as_tensor(item, device="cpu")
-    return take_images(batch, indices if indices.numel() else indices.long())
+        stepped = item.step is not None and item.step != 1
+        return packed.view(
+            values[(*[ALL] * place, item)], shapes.sliced(packed.shape, axis, stepped)
+        )
+    values = values.select(place, item).unsqueeze(place)
+    return packed.view(values, shapes.sliced(packed.shape, axis, False))
 
 
-def _masked_rows(batch: RaggedBatch, mask: RaggedBatch) -> Tensor:
-    """x[mask], where the packed order is the order in which a dense batch lists the elements."""
-    values, chosen = unwrap(batch), unwrap(mask)
-    lead = batch._layout.lead
-    if chosen.dtype != torch.bool or mask._layout != batch._layout or batch._layout.flat:
-        unsupported("indexing by a batch that is not a boolean mask of the same dimensions")
-    if values.shape[1 : lead + 1].numel() != 1:
-        unsupported("x[mask] with channels before H and W (use masked_fill, or permute first)")
-    batch._geometry.check_same(mask._geometry, "x[mask]")
-    return values[chosen]
+def _has_sizes(item: Any) -> bool:
+    return has_dim([item.start, item.stop, item.step] if isinstance(item, slice) else [item])
+
+
+def _indexed(packed: Packed, given: list[Any]) -> Packed:
+    """For an index that takes no single image. The result is linked to its source."""
+    per_axis = [item for item in given if item is not None]
+    sides, lists = {}, {}
+    for axis, item in enumerate(per_axis):
+        if _is_whole(item):
+            continue
+        if packed.shape.axes[axis] == shapes.BATCH and not _is_integer(item):
+            if _has_sizes(item):
+                refuse("choosing images by a size", packed)
+            packed = items.choose(packed, item)
+            continue
+        packed = within_items(packed, axis, "indexing")
+        if not packed.shape.is_ragged(axis) and not _has_sizes(item):
+            packed = _along_channel(packed, axis, item)
+        elif _is_list(item):
+            lists[axis] = item
+        else:
+            sides[axis] = item
+    packed = crop(packed, sides) if sides else packed
+    for axis, item in lists.items():
+        packed = take_along(packed, axis, item)
+    dropped = tuple([axis for axis, item in enumerate(per_axis) if _is_integer(item)])
+    packed = dropping(packed, dropped, gaps=True) if dropped else packed
+    kept = [item for item in given if item is None or not _is_integer(item)]
+    for axis, item in enumerate(kept):
+        packed = unsqueeze(packed, axis) if item is None else packed
+    return packed
+
+
+def _single_image(packed: Packed, given: list[Any]) -> tuple[Tensor, Any, tuple[Any, ...]] | None:
+    """If an int chooses an image: that as a dense batch of one, its origin, and the index into it."""
+    axis = packed.shape.batch_axis()
+    places = [place for place, item in enumerate(given) if item is not None]
+    if axis is None or not _is_integer(given[places[axis]]):
+        return None
+    if packed.shape.is_ragged(axis) or isinstance(given[places[axis]], Dim):
+        return None  # Refused along the way, unless there is one image.
+    _dynamo.break_graph("x[i], whose shape depends on the sizes")
+    image, part = items.locate(packed, axis, int(given[places[axis]]))
+    if any(_has_sizes(item) for item in given):
+        refuse("indexing one image by the sizes of all", packed)
+    index = [part if place == places[axis] else item for place, item in enumerate(given)]
+    return *items.one_item(packed, image), tuple(index)
+
+
+def _masked(batch: RaggedBatch, mask: RaggedBatch) -> Tensor:
+    """x[mask], which lists the chosen elements image after image."""
+    packed, chosen = contents(batch), contents(mask)
+    rank = chosen.shape.rank
+    if chosen.values.dtype != torch.bool or not 0 < rank <= packed.shape.rank:
+        refuse("indexing by a batch that is not a boolean mask of its first dimensions", packed)
+    _check_mask(packed, chosen)
+    rows, flags = flattened(packed, 0, rank), flattened(chosen, 0, rank)
+    if isinstance(rows, Packed) or isinstance(flags, Packed):
+        refuse(f"indexing by a mask of shape {chosen.describe()}", packed)
+    return rows[flags]  # type: ignore[index]
+
+
+def _check_mask(packed: Packed, mask: Packed) -> None:
+    if packed.shape.batch_axis() != mask.shape.batch_axis():
+        refuse(f"indexing by a mask of shape {mask.describe()}", packed)
+    packed.geometry.check_count(mask.geometry, "x[mask]")
+    for axis in range(mask.shape.rank):
+        own, other = packed.lengths(axis), mask.lengths(axis)
+        message = f"x[mask]: the sizes of {{image}} do not match in dimension {axis}: {{}} and {{}}"
+        require(own == other, message, own, other)
 
 
 def _look_up(rows: Tensor, labels: RaggedBatch) -> RaggedBatch:
     """rows[labels], as for a palette or a weight for each class."""
-    if isinstance(rows, Dim) or plain(labels).dtype not in (torch.int32, torch.int64):
+    packed = contents(labels)
+    if isinstance(rows, Dim) or packed.values.dtype not in (torch.int32, torch.int64):
         unsupported("indexing a plain tensor by anything but int32 or int64 labels")
-    return wrap(rows[unwrap(labels)], labels._geometry, labels._layout)
+    return wrap(
+        rows[packed.values], packed.geometry, shapes.appending(packed.shape, rows.dim() - 1)
+    )
 
 
 @override(Tensor.__getitem__)
 def getitem(func: Function, input: Any, index: Any) -> Tensor:
     if isinstance(index, RaggedBatch) and not isinstance(input, RaggedBatch):
         return _look_up(input, index)
-    batch = batch_of(input, "indexing")
     if isinstance(index, RaggedBatch):
-        return _masked_rows(batch, index)
-    images, *items = _spelled_out(index, rank_of(batch))
-    if _is_integer(images):
-        _dynamo.break_graph("x[i], whose shape depends on the sizes")
-        image = _one_image(batch, int(images))
-        return image if all(_is_whole(item) for item in items) else image[tuple(items)]
-    if images is None:
-        unsupported("a new dimension before the images")
-    batch = _choose_images(batch, images)
-    layout = batch._layout
-    start = [place for place, item in enumerate(items) if item is not None][layout.lead]
-    stop = start + len(layout.pixel_axes())
-    before, pixels, after = items[:start], items[start:stop], items[stop:]
-    whole_images = all(_is_whole(item) for item in pixels)
-    if not all(isinstance(item, slice) for item in pixels) or (layout.flat and not whole_images):
-        unsupported("indexing H or W with anything but slices")
-    if not all(_is_whole(item) for item in before + after):
-        values = unwrap(batch)[(slice(None), *before, *(pixels if layout.flat else ()), *after)]
-        lead = len([item for item in before if not _is_integer(item)])
-        batch = wrap(values, batch._geometry, Layout(lead, layout.flat))
-    return batch if whole_images else crop(batch, *pixels)
+        return _masked(input, index)
+    packed = parts(batch_of(input, "indexing"))
+    given = _spelled_out(index, packed)
+    copies, single = any(_is_list(item) for item in given), _single_image(packed, given)
+    if single is not None:
+        image, origin, rest = single
+        return _loans.lend(image[rest], None if copies else origin)
+    packed = _indexed(packed, given)
+    return result_of(packed.unlinked() if copies else packed)
+
+
+def _assign(target: Packed, value: Any) -> None:
+    if isinstance(value, Tensor) and not isinstance(value, Dim):
+        # As in torch, a value may have further leading dimensions of size 1.
+        given = contents(value) if isinstance(value, RaggedBatch) else None
+        extra = (value.dim() if given is None else given.shape.rank) - target.shape.rank
+        for _ in range(extra):
+            if given is None:
+                value = value.squeeze(0)
+            else:
+                value = given = dropping(within_items(given, 0, "assignment"), (0,))
+    target, (values, source), _ = align_all((target, value), {}, "assignment", into=True)
+    values[...] = source
+    written(target)
+
+
+def _assign_masked(target: Packed, mask: Packed, value: Any) -> None:
+    if mask.values.dtype != torch.bool or mask.shape.rank > target.shape.rank:
+        refuse("assignment through a batch that is not a mask of its first dimensions", target)
+    if isinstance(value, (RaggedBatch, Dim)) or (isinstance(value, Tensor) and value.dim() != 0):
+        refuse("assigning anything but one number through a mask", target)
+    for axis in range(mask.shape.rank, target.shape.rank):
+        mask = unsqueeze(mask, axis)
+    target, (values, chosen), _ = align_all((target, mask), {}, "x[mask] = value", into=True)
+    values.masked_fill_(chosen, value)
+    written(target)
 
 
 @override(Tensor.__setitem__)
 def setitem(func: Function, input: Any, index: Any, value: Any) -> None:
-    batch = batch_of(input, "assignment")
+    packed = for_writing(batch_of(input, "assignment"))
     if isinstance(index, RaggedBatch):
-        if isinstance(value, Tensor) and value.dim() != 0:
-            unsupported("assigning anything but one number through a mask")
-        mask = matching(index, batch, "x[mask] = value")
-        unwrap(batch).masked_fill_(mask, value)
-        write_back(batch)
-        return
-    items = _spelled_out(index, rank_of(batch))
-    basic = all(item is None or isinstance(item, slice) or _is_integer(item) for item in items)
-    if not basic or (isinstance(items[0], slice) and items[0].step not in (None, 1)):
-        unsupported("assignment through an index list or a step over images")
-    if batch._layout.flat and _is_integer(items[0]):
-        unsupported("assignment to one image of a flattened batch")
-    region = getitem(func, batch, index)
-    if not isinstance(region, RaggedBatch):
-        if isinstance(value, (RaggedBatch, Dim)):
-            unsupported("assigning a batch to one image")
-        region[...] = value
-    else:
-        unwrap(region)[...] = align(value, region, "assignment")
-        write_back(region)
-    if region is not batch:
-        write_back(batch)
+        return _assign_masked(packed, contents(index), value)
+    given = _spelled_out(index, packed)
+    single = _single_image(packed, given)
+    if single is None:
+        return _assign(_indexed(packed, given), value)
+    if isinstance(value, (RaggedBatch, Dim)):
+        unsupported("assigning a batch to one image")
+    image, origin, rest = single
+    image[rest] = value
+    write_back(origin)
+
+
+def along(batch: RaggedBatch, dim: int, item: Any) -> Tensor:
+    """`batch[..., item, ...]`, with the item in this dimension."""
+    return getitem(Tensor.__getitem__, batch, (*[ALL] * batch._shape.axis(dim), item))
+
+
+@override(*named("select"))
+def select(func: Function, input: Any, dim: int, index: Any) -> Tensor:
+    return along(batch_of(input, "select"), dim, index)
+
+
+@override(*named("index_select"))
+def index_select(func: Function, input: Any, dim: int, index: Tensor) -> Tensor:
+    if isinstance(index, (RaggedBatch, Dim)) or not isinstance(index, Tensor) or index.dim() > 1:
+        unsupported("index_select with anything but a plain vector")
+    if index.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"index_select: expected int32 or int64 indices, got {index.dtype}")
+    return along(batch_of(input, "index_select"), dim, index.reshape(-1))
+
+
+@override(*named("narrow"))
+def narrow(func: Function, input: Any, dim: int, start: Any, length: Any) -> Tensor:
+    packed = contents(batch_of(input, "narrow"))
+    axis, count = packed.shape.axis(dim), packed.geometry.count
+    if not packed.shape.is_ragged(axis) and not has_dim([start, length]):
+        size = packed.size(axis)
+        first = start + size if start < 0 else start
+        if not 0 <= first <= first + length <= size:
+            raise RuntimeError(f"narrow: {length} elements from {start} do not fit in {size}")
+        return along(input, axis, slice(first, first + length))
+    lengths, first = packed.lengths(axis), column_of(start, count, "narrow")
+    first = torch.where(first < 0, first + lengths, first)
+    last = first + column_of(length, count, "narrow")
+    message = "narrow: the part from {} to {} does not fit the {} of {image}"
+    require((first >= 0) & (first <= last) & (last <= lengths), message, first, last, lengths)
+    if has_dim([start, length]):
+        return along(input, axis, slice(make_dim(first), make_dim(last)))
+    return along(
+        input, axis, slice(start, None if start < 0 and start + length == 0 else start + length)
+    )

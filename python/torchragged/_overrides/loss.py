@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchragged._batch import RaggedBatch, wrap, wrap_like
-from torchragged._layout import PIXELS_FIRST
+from torchragged._batch import RaggedBatch, contents, wrap
+from torchragged._matching import held_like
 from torchragged._ops.reduce import wide_type
-from torchragged._overrides.broadcast import align_all, as_plane, matching
-from torchragged._overrides.support import Function, convert, dense, named, nchw, override
+from torchragged._overrides.arguments import along_channel, batch_of, convert, dense, refuse
+from torchragged._overrides.broadcast import align_all
+from torchragged._overrides.registry import Function, named, override
+from torchragged._packed import Packed
+from torchragged._shape import shape as shapes
 from torchragged._subclass import name_of, unsupported
 
 _ELEMENTWISE = """
@@ -19,11 +22,18 @@ _ELEMENTWISE = """
 """
 
 
+def _require_batch_axis(packed: Packed, what: str) -> None:
+    if packed.shape.batch_axis() is None and packed.geometry.count > 1:
+        refuse(f"{what} with a reduction, without a batch axis", packed)
+
+
 @override(*named(_ELEMENTWISE, [F]))
 def elementwise_loss(func: Function, *args: Any, **kwargs: Any) -> Tensor:
-    batch, operands, keywords = align_all(args, kwargs, name_of(func))
+    like, operands, keywords = align_all(args, kwargs, name_of(func))
     loss = func(*operands, **keywords)
-    return loss if loss.dim() == 0 else wrap_like(loss, batch)
+    if loss.dim() == 0:
+        _require_batch_axis(like, name_of(func))
+    return loss if loss.dim() == 0 else wrap(*like.like(loss))
 
 
 @override(F.cross_entropy, F.nll_loss)
@@ -39,23 +49,30 @@ def class_loss(
     **kwargs: Any,
 ) -> Tensor:
     what = name_of(func)
-    scores = nchw(input, what)
+    packed, axis = along_channel(contents(batch_of(input, what)), 1, what)
+    scores = packed.values
+    if scores.dim() != 2:
+        refuse(f"{what} with further channel dimensions", packed)
     if size_average is not None or reduce is not None:
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"{reduction} is not a valid value for reduction")
     if not isinstance(target, RaggedBatch):
         unsupported(f"{what} against a plain target")
-    classes = as_plane(target, input, what)
-    labels = matching(target, input, what) if classes is None else classes
+    pixels = Packed(
+        scores[:, 0], packed.geometry, shapes.without(packed.shape.fresh(), (axis,), False)
+    )
+    has_classes = target._shape.rank < packed.shape.rank
+    labels = held_like(contents(target), pixels if has_classes else packed, what)
     # CUDA's reducing kernel for two-dimensional input runs in a single block.
     losses = func(
         scores, labels, dense(weight, what), ignore_index=ignore_index, reduction="none", **kwargs
     )
     if reduction == "none":
-        return wrap(losses, input._geometry, PIXELS_FIRST)
+        return wrap(*pixels.like(losses))
+    _require_batch_axis(packed, what)
     wide = wide_type(losses.dtype)
-    if reduction == "mean" and classes is None:
+    if reduction == "mean" and not has_classes:
         return convert(losses.mean(dtype=wide), losses.dtype)
     total = losses.sum(dtype=wide)
     if reduction == "mean":

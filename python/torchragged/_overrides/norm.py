@@ -7,23 +7,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchragged import _dynamo
-from torchragged._batch import RaggedBatch, as_matrix, unwrap, with_channels_of, wrap_like
-from torchragged._dim import has_dim
-from torchragged._geometry import upload
+from torchragged._batch import RaggedBatch, contents, wrap
 from torchragged._ops.norm import normalize, update_running_stats
 from torchragged._ops.reduce import wide_type
 from torchragged._overrides import autocast
-from torchragged._overrides.support import (
-    Function,
+from torchragged._overrides.arguments import (
+    along_channel,
     batch_of,
     convert,
     dense,
     nchw,
-    override,
-    planes,
+    refuse,
+    restored,
 )
-from torchragged._overrides.views import check_shape
-from torchragged._subclass import name_of, unsupported
+from torchragged._overrides.registry import Function, override
+from torchragged._packed import Packed, arranged, as_matrix, with_channels_of
+from torchragged._shape.arrangement import for_reducing
+from torchragged._shape.dim import column_of, has_dim
+from torchragged._shape.shape import sides_outside
+from torchragged._shape.tables import require, upload
+from torchragged._subclass import name_of
 
 
 def _normalize(
@@ -55,11 +58,14 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    values = nchw(input, "batch_norm")
+    images = nchw(input, "batch_norm")
+    values = images.values
     if not training:
         statistics = [dense(t, "batch_norm") for t in (running_mean, running_var, weight, bias)]
-        return wrap_like(func(values, *statistics, False, momentum, eps), input)
-    pixels = input._geometry.pixels
+        return restored(func(values, *statistics, False, momentum, eps), images)
+    if images.shape.batch_axis() is None and images.geometry.count > 1:
+        refuse("batch_norm in training without a batch axis", contents(input))
+    pixels = images.geometry.pixels
     _dynamo.assume(pixels > 1)
     if pixels == 1:
         raise ValueError("batch_norm: expected more than 1 value per channel when training")
@@ -67,7 +73,7 @@ def batch_norm(
     result, mean, variance = _normalize(values, weight, bias, None, values.shape[1], eps)
     if _tracks(running_mean, running_var, values):
         update_running_stats(running_mean, running_var, mean, variance, pixels, momentum)
-    return wrap_like(result, input)
+    return restored(result, images)
 
 
 @override(torch.batch_norm_stats)
@@ -90,25 +96,26 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    values = nchw(input, "instance_norm")
+    images = nchw(input, "instance_norm")
     if not use_input_stats:
         return batch_norm(F.batch_norm, input, running_mean, running_var, weight, bias, eps=eps)
-    geometry = input._geometry
+    values, geometry = images.values, images.geometry
     result, mean, variance = _normalize(values, weight, bias, geometry.sizes, values.shape[1], eps)
     if _tracks(running_mean, running_var, values):
         areas = geometry.areas().double().unsqueeze(1)
         unbiased = variance * upload(areas / (areas - 1).clamp(min=1), values.device)
         running_mean.lerp_(mean.mean(0).to(running_mean.dtype), momentum)
         running_var.lerp_(unbiased.mean(0).to(running_var.dtype), momentum)
-    return wrap_like(result, input)
+    return restored(result, images)
 
 
 def normalize_groups(
     input: RaggedBatch, groups: int, weight: Any, bias: Any, eps: float, activation: int = 0
 ) -> Tensor:
-    values = autocast.for_op("group_norm", nchw(input, "group_norm"))
-    result = _normalize(values, weight, bias, input._geometry.sizes, groups, eps, activation)[0]
-    return wrap_like(result, input)
+    images = nchw(input, "group_norm")
+    values = autocast.for_op("group_norm", images.values)
+    result = _normalize(values, weight, bias, images.geometry.sizes, groups, eps, activation)[0]
+    return restored(result, images)
 
 
 @override(F.group_norm, torch.group_norm)
@@ -124,27 +131,36 @@ def group_norm(
     return normalize_groups(input, num_groups, weight, bias, eps)
 
 
-def _whole_image_norm(
-    input: RaggedBatch, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+def _norm_over_sides(
+    packed: Packed, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
-    values = autocast.for_op("layer_norm", planes(input, "layer_norm over H and W"))
-    if weight is not None or bias is not None or len(shape) < 2:
-        unsupported("layer_norm with a weight for each pixel, or over W alone,")
-    check_shape(input, shape, "layer_norm")
-    groups = values.shape[1 : values.dim() + 2 - len(shape)].numel()
-    result = _normalize(as_matrix(values), None, None, input._geometry.sizes, groups, eps)[0]
-    return wrap_like(with_channels_of(result, values), input)
+    what, rank = "layer_norm", packed.shape.rank
+    axes = tuple(range(rank - len(shape), rank))
+    if weight is not None or bias is not None or packed.shape.batch_axis() in axes:
+        refuse("layer_norm over a ragged dimension with a weight, or over the images", packed)
+    for axis, size in zip(axes, shape):
+        own, given = packed.lengths(axis), column_of(size, packed.geometry.count, what)
+        message = f"{what}: the sizes of {{image}} do not match in dimension {axis}: {{}} and {{}}"
+        require(own == given, message, own, given)
+    packed = arranged(packed, for_reducing(packed.shape, axes))
+    values = autocast.for_op(what, packed.values)
+    groups = values.shape[1 : values.dim() - len(packed.shape.packed_axes(axes))].numel()
+    sizes = packed.geometry.lines(sides_outside(packed.shape, axes)).sizes
+    result = _normalize(as_matrix(values), None, None, sizes, groups, eps)[0]
+    return wrap(*packed.like(with_channels_of(result, values)))
 
 
 @override(F.layer_norm, F.rms_norm, torch.layer_norm, torch.rms_norm)
 def layer_norm(
     func: Function, input: Any, normalized_shape: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
-    values, layout = unwrap(batch_of(input, name_of(func))), input._layout
+    what, packed = name_of(func), contents(batch_of(input, name_of(func)))
     if func is F.layer_norm and has_dim(normalized_shape):
-        return _whole_image_norm(input, normalized_shape, *args, **kwargs)
-    if len(normalized_shape) > values.dim() - 1 - layout.lead - layout.flat:
-        unsupported(f"{name_of(func)} over H or W")
+        packed.shape.axis(-len(normalized_shape))
+        return _norm_over_sides(packed, normalized_shape, *args, **kwargs)
+    for dim in range(-len(normalized_shape), 0):
+        packed = along_channel(packed, dim, what)[0]
     for parameter in (*args, *kwargs.values()):
-        dense(parameter, name_of(func))
-    return wrap_like(func(values, normalized_shape, *args, **kwargs), input)
+        dense(parameter, what)
+    result = func(packed.values, normalized_shape, *args, **kwargs)
+    return wrap(result, packed.geometry, packed.shape.contiguous())

@@ -1,5 +1,7 @@
 """Pointwise operations: PyTorch's own kernels on the packed values."""
 
+import inspect
+import sys
 from typing import Any
 
 import torch
@@ -7,26 +9,33 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torchragged._batch import RaggedBatch, as_matrix, unwrap, with_channels_of, wrap, wrap_like
-from torchragged._dim import Dim, has_dim
-from torchragged._layout import NCHW
+from torchragged import _dynamo
+from torchragged._batch import (
+    RaggedBatch,
+    contents,
+    for_writing,
+    unwrap,
+    wrap,
+    wrap_like,
+    written,
+)
+from torchragged._matching import constant_rows
 from torchragged._ops.reduce import image_affine, wide_type
-from torchragged._overrides.broadcast import align_all, constant_rows
-from torchragged._overrides.indexing import write_back
-from torchragged._overrides.promotion import common_dtype, narrowed, working_dtype
-from torchragged._overrides.support import (
-    Function,
+from torchragged._overrides.arguments import (
+    along_channel,
     batch_of,
     convert,
     dense,
-    getters,
-    methods,
-    named,
-    override,
-    planes,
-    rank_of,
+    nchw,
+    refuse,
 )
-from torchragged._subclass import name_of, plain, unsupported
+from torchragged._overrides.broadcast import align_all
+from torchragged._overrides.promotion import common_dtype, narrowed, working_dtype
+from torchragged._overrides.registry import Function, methods, named, override
+from torchragged._packed import Packed, as_matrix, with_channels_of
+from torchragged._shape.dim import Dim, has_dim
+from torchragged._shape.shape import IMAGES, holds_windows
+from torchragged._subclass import name_of, unsupported
 
 _ARITHMETIC = """
     abs absolute acos acosh addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2
@@ -70,36 +79,55 @@ def _unaligned(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | Non
     y = args[1]
     if len(args) > 2 or type(y) is not RaggedBatch or is_dynamo_compiling():
         return None
-    alike = x._geometry is y._geometry and x._layout is y._layout is NCHW and x.dim() == y.dim()
+    alike = x._geometry is y._geometry and x._shape.axes == y._shape.axes == IMAGES.axes
     return [unwrap(x), unwrap(y)] if alike else None
 
 
-def _aligned(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def _aligned(
+    func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], target: Packed | None = None
+) -> tuple[Any, ...]:
     """What `align_all` gives and, beside a Dim, the dtypes of the result and of the work."""
-    what, given = name_of(func), [*args, *kwargs.values()]
+    what, given, into = name_of(func), [*args, *kwargs.values()], target is not None
+    args = args if target is None else (target, *args[1:])
     if not has_dim(given):
-        return *align_all(args, kwargs, what), []
+        return *align_all(args, kwargs, what, None, into), []
     common = common_dtype(given)
     working = working_dtype(common, what, rounds=kwargs.get("rounding_mode") is not None)
-    return *align_all(args, kwargs, what, working), [common, working]
+    return *align_all(args, kwargs, what, working, into), [common, working]
+
+
+@_dynamo.constant_while_tracing
+def _place_of_inplace(func: Function) -> int:
+    names = list(inspect.signature(func).parameters) if inspect.isfunction(func) else []
+    return names.index("inplace") if "inplace" in names else sys.maxsize
+
+
+def _writes(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """torch's functions pass `inplace` on by name, but Dynamo passes what the user wrote."""
+    if kwargs.get("inplace"):
+        return True
+    place = _place_of_inplace(func) if is_dynamo_compiling() else len(args)
+    return place < len(args) and bool(args[place])
 
 
 @override(*named(_ALL), *methods(_OPERATORS))
 def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    if args and _writes(func, args, kwargs):
+        return in_place(func, *args, **kwargs)
     operands, dtypes = _unaligned(args, kwargs), []
     if operands is None:
-        batch, operands, kwargs, dtypes = _aligned(func, args, kwargs)
+        like, operands, kwargs, dtypes = _aligned(func, args, kwargs)
+        geometry, shape = like.geometry, like.shape
     else:
-        batch = args[0]
+        geometry, shape = args[0]._geometry, args[0]._shape
     result = func(*operands, **kwargs)
     if result is NotImplemented:  # As for `x == None`.
         return result
-    if operands and result is operands[0]:  # With inplace=True, or dropout that drops nothing.
-        untouched = name_of(func).endswith("dropout") and not kwargs.get("inplace")
-        return args[0] if untouched else write_back(args[0])
+    if operands and result is operands[0]:  # As dropout that drops nothing.
+        return args[0]
     if dtypes:
         result = narrowed(result, *dtypes)
-    return wrap(result, batch._geometry, batch._layout)
+    return wrap(result, geometry, shape.fresh())
 
 
 @override(*named(_IN_PLACE), *methods(_IN_PLACE_OPERATORS))
@@ -109,24 +137,33 @@ def in_place(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
             f"{name_of(func)}: a plain tensor cannot take a RaggedBatch in place; "
             "write `a = a + x` in place of `a += x`"
         )
+    target = for_writing(input)
     operands, keywords = _unaligned((input, *args), kwargs), kwargs
     if operands is None:
-        _, operands, keywords, _ = _aligned(func, (input, *args), kwargs)
+        target, operands, keywords, _ = _aligned(func, (input, *args), kwargs, target)
     if func(*operands, **keywords) is NotImplemented:
         return NotImplemented
-    return write_back(input)
+    written(target)
+    return input
 
 
 def _with_image_operand(batch: Any, operand: Any, what: str) -> tuple[Tensor, Tensor] | None:
     """The values and an [N, C] operand, where one fused pass can combine the two."""
     if not isinstance(batch, RaggedBatch) or not isinstance(operand, Tensor):
         return None
-    if isinstance(operand, (RaggedBatch, Dim)) or operand.dim() != rank_of(batch):
+    if isinstance(operand, (RaggedBatch, Dim)) or operand.dim() != batch._shape.rank:
         return None
-    values, count = unwrap(batch), batch._geometry.count
-    if operand.shape[0] == 1 or operand.dtype != values.dtype or not values.is_floating_point():
+    packed = contents(batch)
+    values, count = packed.values, packed.geometry.count
+    if (
+        operand.dtype != values.dtype
+        or not values.is_floating_point()
+        or holds_windows(packed.shape)
+    ):
         return None
-    rows = constant_rows(operand, batch._layout, operand.dim(), count, what)
+    rows = constant_rows(operand, packed, what)
+    if rows is None or rows.shape[0] == 1:
+        return None
     if any(size != 1 and size != own for size, own in zip(rows.shape[1:], values.shape[1:])):
         return None
     rows = convert(rows, wide_type(values.dtype)).expand(count, *values.shape[1:])
@@ -134,7 +171,7 @@ def _with_image_operand(batch: Any, operand: Any, what: str) -> tuple[Tensor, Te
 
 
 def _affine(batch: RaggedBatch, values: Tensor, scale: Any, shift: Any) -> Tensor:
-    result = image_affine(as_matrix(values), scale, shift, batch._geometry.sizes)
+    result = image_affine(as_matrix(values), scale, shift, batch._geometry.lines().sizes)
     return wrap_like(with_channels_of(result, values), batch)
 
 
@@ -168,19 +205,21 @@ def where(func: Function, *args: Any, **kwargs: Any) -> Tensor:
 
 @override(*named("prelu"))
 def prelu(func: Function, input: Any, weight: Tensor) -> Tensor:
-    values = unwrap(batch_of(input, "prelu"))
-    if dense(weight, "prelu").numel() != 1 and input._layout.lead == 0:
-        unsupported("prelu with a weight for each row")
-    return wrap_like(func(values, weight), input)
+    batch = batch_of(input, "prelu")
+    if dense(weight, "prelu").numel() == 1:
+        return wrap_like(func(unwrap(batch), weight), batch)
+    packed, axis = along_channel(contents(batch), 1, "prelu")
+    place = packed.shape.packed_axis(axis)
+    return wrap(*packed.like(func(packed.values.movedim(place, 1), weight).movedim(1, place)))
 
 
 @override(F.dropout2d, F.feature_alpha_dropout)
 def drop_channels(
     func: Function, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    values = planes(input, name_of(func))
-    if values.dim() != 2:
-        unsupported(f"{name_of(func)} of anything but [N, C, H, W]")
+    values = nchw(input, name_of(func)).values
+    if input._shape.batch_axis() != 0:
+        refuse(f"{name_of(func)} of anything but [N, C, H, W]", contents(input))
     shape = input._geometry.count, values.shape[1], 1, 1
     if not 0 <= p <= 1:
         raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
@@ -193,47 +232,20 @@ def drop_channels(
         )
     # The dense op is affine in each channel, so two values of it give its slope and intercept.
     ends = func(torch.cat([values.new_zeros(shape), values.new_ones(shape)], 3), p, True)
-    result = _affine(
-        input,
-        values,
-        *(
-            convert(rows.flatten(1), wide_type(values.dtype))
-            for rows in (ends.diff(), ends[..., 0])
-        ),
-    )
+    result = pointwise(torch.addcmul, ends[..., :1], input, ends.diff())
     return in_place(Tensor.copy_, input, result) if inplace else result
+
+
+def _same_shape(first: Packed, second: Packed) -> bool:
+    outlines = [(p.shape.rank, p.shape.batch_axis(), p.geometry.count) for p in (first, second)]
+    return outlines[0] == outlines[1] and all(
+        torch.equal(first.lengths(axis), second.lengths(axis)) for axis in range(first.shape.rank)
+    )
 
 
 @override(*named("allclose equal"))
 def compare_whole(func: Function, input: Any, other: Any, *args: Any, **kwargs: Any) -> bool:
-    if name_of(func) == "equal":
-        sizes = [batch_of(batch, "equal")._geometry.sizes for batch in (input, other)]
-        if input._layout != other._layout or not torch.equal(*sizes):
-            return False
+    batches = [batch_of(x, "equal") for x in (input, other)] if name_of(func) == "equal" else []
+    if batches and not _same_shape(*map(contents, batches)):
+        return False
     return func(*align_all((input, other), {}, name_of(func))[1], *args, **kwargs)
-
-
-_CONVERSIONS = """
-    bfloat16 bool byte char clone contiguous cpu cuda detach detach_ double float half int long
-    pin_memory requires_grad_ share_memory_ short to type type_as
-"""
-
-
-_ON_THE_OBJECT = methods("detach_ requires_grad_")
-
-
-@override(*methods(_CONVERSIONS), torch.clone, torch.detach, *getters("data"))
-def convert_values(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
-    """Another batch among the arguments only lends its dtype and device."""
-    if "memory_format" in kwargs:  # There is only one.
-        kwargs = {name: value for name, value in kwargs.items() if name != "memory_format"}
-    others = [plain(arg) if isinstance(arg, RaggedBatch) else arg for arg in args]
-    if not isinstance(input, RaggedBatch):
-        return func(input, *others, **kwargs)
-    values = plain(input) if func in _ON_THE_OBJECT else unwrap(input)
-    result = func(values, *others, **kwargs)
-    if result is values:
-        if input._crop_of is None or name_of(func) != "contiguous":
-            return input
-        result = values.clone()  # As a dense crop is copied, so that writes stop reaching its base.
-    return wrap_like(result, input) if isinstance(result, Tensor) else result

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchragged._dim import Dim
-from torchragged._geometry import upload
 from torchragged._ops.reduce import wide_type
+from torchragged._shape.dim import Dim
+from torchragged._shape.tables import upload
 from torchragged._subclass import Subclass, plain
 
 _BOOL, _INTEGER, _FLOAT, _COMPLEX = range(4)

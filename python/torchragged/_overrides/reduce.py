@@ -1,4 +1,4 @@
-"""Reductions: over channels, over the whole batch, or over each image's own pixels."""
+"""Reductions along any axes: over channels, over each image's own sides, or over the batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,84 +7,108 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchragged._batch import RaggedBatch, as_matrix, unwrap, with_channels_of, wrap, wrap_like
-from torchragged._dim import sides, table
-from torchragged._layout import Layout
-from torchragged._ops import pool
-from torchragged._ops.linear import by_parts
+from torchragged._batch import RaggedBatch, contents, result_of, wrap, wrap_like
 from torchragged._overrides import autocast, image_reductions
-from torchragged._overrides.channels import channel_axis, wrap_results
+from torchragged._overrides.along_axis import order_statistic, products
+from torchragged._overrides.along_channels import wrap_results
+from torchragged._overrides.arguments import along_channel, batch_of, refuse, spread, within_items
+from torchragged._overrides.broadcast import align_all
+from torchragged._overrides.lines import Lines, lines_along
 from torchragged._overrides.pointwise import pointwise
-from torchragged._overrides.support import (
-    Function,
-    axes_of,
-    axis_of,
-    batch_of,
-    convert,
-    named,
-    override,
-    rank_of,
-)
+from torchragged._overrides.provenance import per_image_rows, spanning_batch
+from torchragged._overrides.registry import Function, named, override
+from torchragged._overrides.reshape import flattened
+from torchragged._packed import Packed, arranged, as_channel, holding, loosened, to_plain, with_rank
+from torchragged._shape import shape as shapes
+from torchragged._shape.arrangement import CHANNEL, for_reducing
+from torchragged._shape.geometry import REDUCED, Geometry
+from torchragged._shape.tables import require
 from torchragged._subclass import name_of, unsupported
 
 # (values, packed axes, keepdim) -> a tensor or a tuple of them.
-Packed = Callable[[Tensor, list[int], bool], Any]
+OnPacked = Callable[[Tensor, list[int], bool], Any]
 # (values, geometry, packed channel axes) -> [N, ...] with those axes kept, or a tuple of them.
 PerImage = Callable[..., Any]
 
 
-def _reduced_axes(batch: RaggedBatch, dim: Any) -> list[int]:
-    rank = rank_of(batch)
+def _reduced_axes(packed: Packed, dim: Any) -> tuple[int, ...]:
     everything = dim is None or (isinstance(dim, (tuple, list)) and len(dim) == 0)
-    return list(range(rank)) if everything else axes_of(dim, rank)
+    return tuple(range(packed.shape.rank)) if everything else packed.shape.axes_at(dim)
 
 
-def _as_plain(rows: Any, layout: Layout, axes: list[int], keepdim: bool) -> Any:
-    """[N or 1, *channel axes] with the pixels gone, in the logical shape of a dense result."""
-    if not isinstance(rows, Tensor):
-        return tuple(_as_plain(part, layout, axes, keepdim) for part in rows)
-    shape = list(rows.shape)
-    if not layout.flat:
-        shape[layout.lead + 1 : layout.lead + 1] = [1, 1]
-    return rows.reshape([size for axis, size in enumerate(shape) if keepdim or axis not in axes])
+def _each(function: Callable[[Tensor], Tensor], result: Any) -> Any:
+    if isinstance(result, Tensor):
+        return function(result)
+    return type(result)([function(part) for part in result])
 
 
-def _reduce(what: str, input: Any, dim: Any, keepdim: bool, packed: Packed, each: PerImage) -> Any:
-    values, layout = unwrap(batch_of(input, what)), input._layout
-    axes = _reduced_axes(input, dim)
-    channels = [layout.packed_axis(axis) for axis in axes if layout.is_channel(axis)]
-    if len(channels) == len(axes):
-        return wrap_results(packed(values, channels, keepdim), input, axes)
-    if not all(axis in axes for axis in layout.pixel_axes()):
-        unsupported(f"{what} over the images or one of H and W, without both H and W,")
-    if layout.flat:
-        channels.append(layout.lead + 1)
-    if 0 in axes:
-        return _as_plain(packed(values, [0, *channels], True), layout, axes, keepdim)
-    return _as_plain(each(values, input._geometry, channels), layout, axes, keepdim)
+def _over_batch(packed: Packed, axes: tuple[int, ...], keepdim: bool, reduce: OnPacked) -> Any:
+    rank = packed.shape.rank
+    sizes = [1 if k in axes else packed.size(k) for k in range(rank) if keepdim or k not in axes]
+    result = reduce(packed.values, [0, *packed.shape.packed_axes(axes)], True)
+    return _each(lambda part: spanning_batch(part.reshape(sizes), packed), result)
 
 
-def _along_one_side(
-    batch: RaggedBatch, side: int, keepdim: bool, what: str, dtype: torch.dtype | None
+def _from_lines(
+    rows: Tensor, source: Packed, packed: Packed, axes: tuple[int, ...], keepdim: bool
 ) -> Tensor:
-    """The mean or sum along H (0) or W (1). Without keepdim, the other is left as a flat axis."""
-    values, source, layout = unwrap(batch), batch._geometry, batch._layout
-    target = source.reduced(what, side)
-    sizes = source.sizes, target.sizes, target.pixels
-    if what == "mean":
-        values = values if dtype is None else values.to(dtype)
-        result = by_parts(lambda x: pool.adaptive_avg_pool2d(x, *sizes), as_matrix(values))
-    else:
-        length = sides(source)[side]
-        line, point = (length, length, 1, 0, 0), (1, 1, 1, 0, 0)
-        window = table(point + line if side else line + point, source.count, what)
-        result = image_reductions.summed(
-            lambda x: pool.avg_pool2d(x, *sizes, window, True, 1), as_matrix(values), dtype
+    """The result, from a row for each line of `packed`, which is `source` rearranged."""
+    shape, former = shapes.reduced(packed.shape, axes, keepdim)
+    values = rows.reshape(rows.shape[0], *[rows.shape[k] if k else 1 for k in former])
+    geometry = packed.geometry.first(len(shape.fixed))
+    result = Packed(values, geometry, shape)
+    ragged = tuple([axis for axis in range(shape.rank) if shape.is_ragged(axis)])
+    if ragged and geometry.ones == REDUCED * len(geometry.ones):
+        result = holding(result, CHANNEL, *ragged)
+    elif ragged and shapes.is_one_of_two_sides(source.shape, axes):
+        # It stays a batch of images, with one side of 1.
+        shape, former, side = shapes.with_reduced_side(source.shape, axes, keepdim)
+        target = source.geometry.reduced(side)
+        target.assume_same(geometry)
+        values = rows.reshape(rows.shape[0], *[rows.shape[k] if k else 1 for k in former])
+        return wrap(values, target, shape)
+    if result.shape.is_plain():
+        return per_image_rows(to_plain(result)[0], source, result.shape)
+    return result_of(result)
+
+
+def _reduce(
+    what: str, input: Any, dim: Any, keepdim: bool, reduce: OnPacked, each: PerImage
+) -> Any:
+    source = contents(batch_of(input, what))
+    if source.shape.rank == 0:
+        source, dim, keepdim = with_rank(source, 1), 0, False
+    axes, batch = _reduced_axes(source, dim), source.shape.batch_axis()
+    if all(source.shape.is_channel(axis) for axis in axes):
+        return wrap_results(
+            reduce(source.values, source.shape.packed_axes(axes), keepdim), source, axes
         )
-    result = with_channels_of(result, values)
-    if keepdim:
-        return wrap(result, target, layout)
-    return wrap(result.unsqueeze(layout.lead + 1), target, Layout(layout.lead, True))
+    if batch in axes and not shapes.has_sides_outside(source.shape, axes):
+        return _over_batch(
+            arranged(source, for_reducing(source.shape, axes)), axes, keepdim, reduce
+        )
+    if batch in axes:
+        if source.geometry.count > 1:
+            refuse(f"{what} over the images, without every ragged dimension", source)
+        source = loosened(source)
+    packed = arranged(source, for_reducing(source.shape, axes))
+    channels, kept = packed.shape.packed_axes(axes), shapes.sides_outside(packed.shape, axes)
+    if kept == len(packed.shape.fixed):
+        rows = reduce(packed.values, channels, True)
+    else:
+        if what in ("amax", "amin"):
+            _require_elements(packed, axes, what)
+        rows = each(packed.values, packed.geometry.lines(kept), channels)
+    return _each(lambda part: _from_lines(part, source, packed, axes, keepdim), rows)
+
+
+def _require_elements(packed: Packed, axes: tuple[int, ...], what: str) -> None:
+    lengths = packed.geometry.product("".join([packed.shape.ragged_sides(axis) for axis in axes]))
+    require(
+        lengths > 0,
+        f"{what}: {{image}} is empty along the dimensions to reduce",
+        error="IndexError",
+    )
 
 
 @override(*named("sum mean"))
@@ -97,19 +121,6 @@ def sum_or_mean(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     what = name_of(func)
-    axes, layout = _reduced_axes(batch_of(input, what), dim), input._layout
-    pixel_axes = [axis for axis in axes if axis in layout.pixel_axes()]
-    if len(pixel_axes) == 1 and not layout.flat and 0 not in axes:
-        channels = [axis for axis in axes if axis not in pixel_axes]
-        if channels:
-            rest = sum_or_mean(func, input, channels, keepdim, dtype=dtype)
-            dropped = 0 if keepdim else len([axis for axis in channels if axis < pixel_axes[0]])
-            return sum_or_mean(func, rest, pixel_axes[0] - dropped, keepdim, dtype=dtype)
-        side = axes[0] - layout.lead - 1
-        if input._geometry.reduced_side != 1 - side:
-            return _along_one_side(input, side, keepdim, what, dtype)
-        rows = sum_or_mean(func, input, layout.pixel_axes(), True, dtype=dtype)
-        return rows if keepdim else rows.squeeze(axes[0])
     each = image_reductions.total if what == "sum" else image_reductions.mean
     return _reduce(
         what, input, dim, keepdim,
@@ -128,7 +139,7 @@ def variance(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     dim, keepdim = given.get("dim"), given.get("keepdim", False)
     what = name_of(func)
 
-    def each(values: Tensor, geometry: Any, axes: list[int]) -> Any:
+    def each(values: Tensor, geometry: Geometry, axes: list[int]) -> Any:
         result, mean = image_reductions.variance_and_mean(values, geometry, axes, correction)
         result = image_reductions.root(result, 2) if what.startswith("std") else result
         result, mean = result.to(values.real.dtype), mean.to(values.dtype)
@@ -158,7 +169,7 @@ def over_axes(func: Function, input: Any, dim: Any = None, keepdim: bool = False
 def without_nans(
     func: Function, input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
-    values = unwrap(input)
+    values = contents(input).values
     missing = values.isnan()
     kept = wrap_like(values.masked_fill(missing, 0), input)
     total = sum_or_mean(torch.sum, kept, dim, keepdim, dtype=dtype)
@@ -169,8 +180,9 @@ def without_nans(
 
 
 @override(*named("count_nonzero"))
-def count_nonzero(func: Function, input: RaggedBatch, dim: Any = None) -> Tensor:
-    return sum_or_mean(torch.sum, wrap_like(unwrap(input) != 0, input), dim)
+def count_nonzero(func: Function, input: RaggedBatch, *args: Any, dim: Any = None) -> Tensor:
+    dim = spread(args) if args and args[0] is not None else dim
+    return sum_or_mean(torch.sum, wrap_like(contents(input).values != 0, input), dim)
 
 
 @override(torch.linalg.vector_norm)
@@ -186,7 +198,7 @@ def vector_norm(
     def packed(values: Tensor, axes: list[int], keep: bool) -> Tensor:
         return torch.linalg.vector_norm(values, ord, axes, keep, dtype=dtype)
 
-    def each(values: Tensor, geometry: Any, axes: list[int]) -> Tensor:
+    def each(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
         values = autocast.for_op("norm", values) if dtype is None else values.to(dtype)
         return image_reductions.norm(values, geometry, axes, ord)
 
@@ -218,9 +230,15 @@ def linalg_norm(
     *,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    if ord not in (None, "fro") and len(_reduced_axes(batch_of(input, "norm"), dim)) != 1:
+    if ord not in (None, "fro") and len(_reduced_axes(contents(batch_of(input, "norm")), dim)) != 1:
         unsupported(f"the matrix norm of order {ord}")
     return norm(func, input, ord, dim, keepdim, dtype)
+
+
+@override(*named("aminmax"))
+def aminmax(func: Function, input: Any, *, dim: Any = None, keepdim: bool = False) -> Any:
+    both = [over_axes(reduce, input, dim, keepdim) for reduce in (torch.amin, torch.amax)]
+    return torch.return_types.aminmax(both)
 
 
 @override(F.normalize)
@@ -231,6 +249,18 @@ def normalize(func: Function, input: Any, p: float = 2, dim: Any = 1, eps: float
     return pointwise(torch.div, input, length.clamp_min(eps))
 
 
+@override(F.cosine_similarity)
+def cosine_similarity(func: Function, x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    like, operands, _ = align_all((x1, x2), {}, "cosine_similarity")
+    axis = like.shape.axis(dim)
+    if like.shape.is_channel(axis):
+        return wrap_results(func(*operands, like.shape.packed_axis(axis), eps), like, (axis,))
+    units = []
+    for values in torch.broadcast_tensors(*operands):
+        units.append(normalize(func, wrap(*like.like(values.clone())), 2, axis, eps))
+    return sum_or_mean(torch.sum, pointwise(torch.mul, *units), axis)
+
+
 @override(*named("max min"))
 def extreme(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     if "other" in kwargs or (args and isinstance(args[0], Tensor)):
@@ -238,35 +268,89 @@ def extreme(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     return along_one_axis(func, input, *args, **kwargs)
 
 
-@override(*named("argmax argmin median prod"))
+def _along_lines(what: str, lines: Lines, k: int, dtype: torch.dtype | None) -> Any:
+    if what == "prod":
+        return products(lines, dtype)
+    if what[-3:] not in ("max", "min"):
+        return getattr(torch.return_types, what)(order_statistic(what, lines, k))
+    lines.require_length(1, what)
+    found = image_reductions.first_extreme(lines.packed.values, lines.geometry, "max" in what)
+    return found[1] if what.startswith("arg") else getattr(torch.return_types, what)(found)
+
+
+def _of_everything(func: Function, input: RaggedBatch, keepdim: bool, **kwargs: Any) -> Tensor:
+    packed = contents(input)
+    rank, ordered = packed.shape.rank, name_of(func).startswith("arg")
+    if packed.shape.batch_axis() is not None and not ordered:
+        return func(packed.values, **kwargs)
+    flat = flattened(with_rank(packed, 1), 0, max(rank, 1))
+    if isinstance(flat, Packed):
+        result = along_one_axis(func, wrap(*flat.unlinked()), 0, **kwargs)
+        result = result if isinstance(result, Tensor) else result[0]
+    else:
+        result = func(flat)
+    if keepdim and isinstance(result, RaggedBatch):
+        return wrap(*with_rank(contents(result), rank))
+    return result.view([1] * rank) if keepdim else result
+
+
+@override(*named("argmax argmin median mode nanmedian prod"))
 def along_one_axis(
     func: Function, input: Any, dim: Any = None, keepdim: bool = False, **kwargs: Any
 ) -> Any:
-    what, values = name_of(func), unwrap(batch_of(input, name_of(func)))
-    if dim is None and not what.startswith("arg"):
-        return func(values, **kwargs)
-    layout = input._layout
-    over_pixels = layout.flat and dim is not None and axis_of(dim, values.dim()) == layout.lead + 1
-    if over_pixels and values.shape[layout.lead + 1] == 1 and what[-3:] in ("max", "min"):
-        found = image_reductions.first_extreme(values, input._geometry, what[-3:] == "max")
-        found = _as_plain(found, layout, [layout.lead + 1], keepdim)
-        return found[1] if what.startswith("arg") else getattr(torch.return_types, what)(found)
-    axis, packed = channel_axis(input, dim, f"{what} (amax and amin take H and W)")
-    return wrap_results(func(values, packed, keepdim, **kwargs), input, [axis])
+    what, source = name_of(func), contents(batch_of(input, name_of(func)))
+    dim = -1 if dim is None and what == "mode" else dim
+    if dim is None:
+        return _of_everything(func, input, keepdim, **kwargs)
+    return _one_axis(func, source, (), dim, keepdim, kwargs)
 
 
-@override(*named("softmax log_softmax"))
+@override(*named("kthvalue"))
+def kthvalue(func: Function, input: Any, k: Any, dim: Any = -1, keepdim: bool = False) -> Any:
+    if isinstance(k, Tensor):
+        unsupported("kthvalue with a k for each image (sort and index instead)")
+    if k < 1:
+        raise RuntimeError(f"kthvalue: k must be positive, but is {k}")
+    return _one_axis(func, contents(batch_of(input, "kthvalue")), (k,), dim, keepdim, {})
+
+
+def _one_axis(
+    func: Function, source: Packed, k: tuple[int, ...], dim: Any, keepdim: bool, kwargs: Any
+) -> Any:
+    what = name_of(func)
+    if isinstance(dim, (tuple, list, Tensor)):
+        unsupported(f"{what} without one named dimension")
+    axis = source.shape.axis(dim)
+    source = within_items(source, axis, what)
+    if not source.shape.is_ragged(axis):
+        packed = as_channel(source, axis)
+        result = func(packed.values, *k, packed.shape.packed_axis(axis), keepdim, **kwargs)
+        return wrap_results(result, packed, (axis,))
+    lines = lines_along(source, axis, what)
+    rows = _along_lines(what, lines, k[0] if k else 0, kwargs.get("dtype"))
+    return _each(lambda part: _from_lines(part, source, lines.packed, (axis,), keepdim), rows)
+
+
+@override(*named("softmax log_softmax softmin"))
 def softmax(
     func: Function, input: RaggedBatch, dim: Any = None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    values, layout = unwrap(input), input._layout
-    dtype = kwargs.get("dtype", args[0] if args else None)
-    if dim is None and rank_of(input) == 4:
-        dim = 1  # The choice that nn.Softmax() makes.
-    is_log = name_of(func) == "log_softmax"
-    if dim is not None and layout.flat and axis_of(dim, values.dim()) == layout.lead + 1:
-        values = autocast.for_op("softmax", values) if dtype is None else values.to(dtype)
-        logs = image_reductions.log_softmax(values, input._geometry, [layout.lead + 1])
-        return wrap_like(convert(logs if is_log else logs.exp(), values.dtype), input)
-    _, packed = channel_axis(input, dim, name_of(func))
-    return wrap_like((torch.log_softmax if is_log else torch.softmax)(values, packed, dtype), input)
+    what, packed = name_of(func), contents(input)
+    given = [value for value in (*args, kwargs.get("dtype")) if isinstance(value, torch.dtype)]
+    dtype = given[0] if given else None
+    if dim is None:
+        dim = 0 if packed.shape.rank in (0, 1, 3) else 1  # The choice that nn.Softmax() makes.
+    if isinstance(dim, (tuple, list, Tensor)):
+        unsupported(f"{what} without one named dimension")
+    axis = packed.shape.axis(dim)
+    packed = packed.like(-packed.values) if what == "softmin" else packed
+    if not packed.shape.is_ragged(axis):
+        packed, axis = along_channel(packed, axis, what)
+        normalized = torch.log_softmax if what == "log_softmax" else torch.softmax
+        return wrap(*packed.like(normalized(packed.values, packed.shape.packed_axis(axis), dtype)))
+    packed = within_items(packed, axis, what)
+    packed = arranged(packed, for_reducing(packed.shape, (axis,)))
+    values = autocast.for_op("softmax", packed.values) if dtype is None else packed.values.to(dtype)
+    lines = packed.geometry.lines(shapes.sides_outside(packed.shape, (axis,)))
+    logs = image_reductions.log_softmax(values, lines, packed.shape.packed_axes([axis]))
+    return wrap(*packed.like((logs if what == "log_softmax" else logs.exp()).to(values.dtype)))

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from torchragged import _compat, _dynamo
 from torchragged._batch import RaggedBatch
-from torchragged._dim import Dim, make_dim, refuse_one_number
-from torchragged._geometry import check_equal
 from torchragged._overrides.promotion import common_dtype, dim_rows, narrowed, working_dtype
-from torchragged._overrides.support import Function, methods, named, override
+from torchragged._overrides.provenance import check_rows
+from torchragged._overrides.registry import Function, methods, named, override
+from torchragged._shape.dim import Dim, make_dim, refuse_one_number
+from torchragged._shape.tables import check_equal
 from torchragged._subclass import DIM_OVERRIDES, name_of, plain
 
 
@@ -39,7 +40,8 @@ def _compute(op: Callable[..., Tensor], operands: tuple[Any, ...], what: str) ->
     if op is operator.pow and isinstance(operands[1], Dim) and not fractional:
         exponent = plain(operands[1]).long()
         check_equal(exponent, exponent.abs(), "a size as an exponent must not be negative")
-    return make_dim(op(*[_operand(value, fractional) for value in operands]))
+    channels = [x._channels for x in operands if isinstance(x, Dim)]
+    return make_dim(op(*[_operand(value, fractional) for value in operands]), channels[0])
 
 
 def _with_rows(
@@ -54,6 +56,7 @@ def _with_rows(
     columns = [
         dim_rows(x, working, rows, count, what) if isinstance(x, Dim) else x for x in operands
     ]
+    check_rows(next(x for x in operands if isinstance(x, Dim)), rows)
     return narrowed(op(*columns), common, working)
 
 
@@ -105,7 +108,7 @@ def divide(func: Function, input: Any, other: Any, rounding_mode: str | None = N
 
 @override(*named("abs ceil floor neg round trunc __abs__ __invert__ __neg__"), table=DIM_OVERRIDES)
 def unary(func: Function, input: Tensor) -> Tensor:
-    return make_dim(func(plain(input))) if isinstance(input, Dim) else func(input)
+    return make_dim(func(plain(input)), input._channels) if isinstance(input, Dim) else func(input)
 
 
 @override(*named("positive __pos__"), table=DIM_OVERRIDES)
@@ -116,12 +119,14 @@ def positive(func: Function, input: Dim) -> Tensor:
 @override(*named("log log2 rsqrt sqrt"), *methods("double float"), table=DIM_OVERRIDES)
 def fraction(func: Function, input: Dim) -> Dim:
     values = plain(input).to(torch.float64, copy=True)
-    return make_dim(values if name_of(func) in ("double", "float") else func(values))
+    return make_dim(
+        values if name_of(func) in ("double", "float") else func(values), input._channels
+    )
 
 
 @override(*methods("int long"), table=DIM_OVERRIDES)
 def truncate(func: Function, input: Dim) -> Dim:
-    return make_dim(plain(input).to(torch.int64, copy=True))
+    return make_dim(plain(input).to(torch.int64, copy=True), input._channels)
 
 
 @override(*named("clamp clip"), table=DIM_OVERRIDES)

@@ -1,186 +1,118 @@
-"""Views that split, merge or reorder channel axes, or flatten H and W. They move no pixels."""
+"""Views that add, drop and reorder axes. They move no values."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchragged._batch import RaggedBatch, alias, unwrap, wrap, wrap_like
-from torchragged._dim import Dim, geometry_from, has_dim, whole
-from torchragged._geometry import check_equal
-from torchragged._layout import Layout
-from torchragged._overrides.support import (
-    Function,
-    axes_of,
-    axis_of,
-    batch_of,
-    methods,
-    named,
-    override,
-    rank_of,
-    shape_of,
-    spread,
-)
-from torchragged._subclass import name_of, plain, unsupported
+from torchragged import _dynamo
+from torchragged._batch import RaggedBatch, alias, is_graph_input, parts, result_of, wrap
+from torchragged._origin import with_copy
+from torchragged._overrides.arguments import refuse, spread, within_items
+from torchragged._overrides.registry import Function, getters, methods, named, override
+from torchragged._packed import Packed, holding, permute, unsqueeze
+from torchragged._shape import shape as shapes
+from torchragged._shape.arrangement import CHANNEL
+from torchragged._subclass import name_of
 
 
-def check_sides(batch: RaggedBatch, height: Any, width: Any, what: str) -> None:
-    geometry = batch._geometry
-    geometry.check_same(geometry_from(height, width, geometry.count, what), what)
+def dropping(packed: Packed, axes: tuple[int, ...], gaps: bool = False) -> Packed:
+    """Without these axes, each of which must be 1 long in every item."""
+    if not all(packed.shape.is_channel(axis) for axis in axes):
+        packed = holding(packed, CHANNEL, *axes)
+    values = packed.values.squeeze(packed.shape.packed_axes(axes))
+    return packed.view(values, shapes.without(packed.shape, axes, gaps))
 
 
-def check_shape(batch: RaggedBatch, shape: Sequence[Any], what: str) -> None:
-    """Raises unless these are the last dimensions, H and W among them, of [N, ..., H, W]."""
-    channels = tuple(shape[:-2])
-    own = plain(batch).shape[1:]
-    if has_dim(channels) or len(channels) > len(own) or channels != own[len(own) - len(channels) :]:
-        raise RuntimeError(f"{what}: the shape does not match the batch's last dimensions")
-    check_sides(batch, shape[-2], shape[-1], what)
+def _unsqueezed(packed: Packed, dim: int) -> Packed:
+    return unsqueeze(packed, packed.shape.axis(dim, extra=1))
 
 
-def _infer(sizes: Sequence[int], total: int) -> tuple[int, ...]:
-    known = math.prod([size for size in sizes if size != -1])
-    sizes = tuple(total // max(known, 1) if size == -1 else size for size in sizes)
-    if math.prod(sizes) != total:
-        unsupported("a view that mixes channels with pixels in this way")
-    return sizes
+def _squeezed(packed: Packed, *args: Any, dim: Any = None) -> Packed:
+    if dim is None and not args:
+        refuse("squeeze without a dimension, whose rank would depend on the sizes", packed)
+    axes = []
+    for axis in packed.shape.axes_at(spread(args) if dim is None else dim):
+        if axis == packed.shape.batch_axis() and packed.static_size(axis) == 1:
+            packed = within_items(packed, axis, "squeeze")
+        if packed.static_size(axis) == 1:
+            axes.append(axis)
+    return dropping(packed, tuple(axes))
 
 
-def _reshape(func: Function, batch: RaggedBatch, shape: tuple[Any, ...]) -> Tensor:
-    """`func` is Tensor.view or Tensor.reshape."""
-    values, geometry, layout = unwrap(batch), batch._geometry, batch._layout
-    split = 1 + layout.lead + layout.flat
-    before, after = math.prod(values.shape[1:split]), math.prod(values.shape[split:])
-    dims = [place for place, size in enumerate(shape) if isinstance(size, Dim)]
-    free = [place for place, size in enumerate(shape) if place not in dims and size == -1]
-    if len(free) > 1:
-        raise RuntimeError("only one dimension can be inferred")
-    if not dims and free == [0]:
-        # All images' pixels in a row, where packed order is the order of a dense batch.
-        if before != 1 or (len(shape) > 1 and math.prod(shape[1:]) != after):
-            unsupported("a view that merges images while channels stand before H and W")
-        return func(values, shape)
-    places = dims or free
-    if not places or 0 in dims or (free != [0] and shape[0] != geometry.count):
-        unsupported("a view that does not keep the images apart and their pixels together")
-    first, last = places[0], places[-1]
-    leading, trailing = shape[1:first], _infer(shape[last + 1 :], after)
-    if len(places) == 2 and last == first + 1:
-        check_sides(batch, shape[first], shape[last], "view")
-        packed = func(values, (values.shape[0], *_infer(leading, before), *trailing))
-        return wrap(packed, geometry, Layout(first - 1))
-    if len(places) != 1:
-        unsupported("a view that splits H or W")
-    channels = _infer((*leading, 1 if dims and -1 in leading else -1), before)
-    if dims:
-        check_equal(whole(shape[first], "view"), geometry.areas() * channels[-1], "view")
-    packed = func(values, (values.shape[0], *channels, *trailing))
-    return wrap(packed, geometry, Layout(first - 1, True))
+def _transposed(packed: Packed, dim0: int, dim1: int) -> Packed:
+    first, second = packed.shape.axis(dim0), packed.shape.axis(dim1)
+    order = list(range(packed.shape.rank))
+    order[first], order[second] = second, first
+    return permute(packed, order)
 
 
-@override(Tensor.view)
-def view(func: Function, input: Any, *args: Any, size: Any = None, dtype: Any = None) -> Tensor:
-    batch, args = batch_of(input, "view"), args if dtype is None else (dtype,)
-    if args and isinstance(args[0], torch.dtype):
-        if args[0].itemsize != plain(batch).dtype.itemsize:
-            unsupported("a view as a dtype of another width")
-        return wrap_like(unwrap(batch).view(args[0]), batch)
-    return _reshape(Tensor.view, batch, spread(args, size))
+def _matrix_transposed(packed: Packed) -> Packed:
+    if packed.shape.rank > 2:
+        raise RuntimeError(f"t() expects at most 2 dimensions, but got {packed.describe()}")
+    return permute(packed, range(packed.shape.rank)[::-1])
 
 
-@override(*named("reshape"))
-def reshape(func: Function, input: Any, *args: Any, shape: Any = None) -> Tensor:
-    return _reshape(Tensor.reshape, batch_of(input, "reshape"), spread(args, shape))
+_VIEWS: dict[str, Callable[..., Packed]] = {
+    "squeeze": _squeezed,
+    "swapaxes": lambda packed, axis0, axis1: _transposed(packed, axis0, axis1),
+    "swapdims": _transposed,
+    "t": _matrix_transposed,
+    "transpose": _transposed,
+    "unsqueeze": _unsqueezed,
+}
 
 
-@override(*methods("view_as reshape_as"))
-def reshape_as(func: Function, input: Any, other: Any) -> Tensor:
-    if input is other:  # As autograd.Function asks of an input that is returned as it is.
-        return wrap_like(alias(unwrap(input)), input)
-    how = Tensor.view if name_of(func) == "view_as" else Tensor.reshape
-    return _reshape(how, batch_of(input, "view_as"), shape_of(batch_of(other, "view_as")))
+@override(*named(" ".join(_VIEWS)))
+def view_of(func: Function, input: RaggedBatch, *args: Any, **kwargs: Any) -> Tensor:
+    return result_of(_VIEWS[name_of(func)](parts(input), *args, **kwargs))
 
 
-@override(*named("flatten"))
-def flatten(func: Function, input: RaggedBatch, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-    shape = shape_of(input)
-    start, stop = axis_of(start_dim, len(shape)), axis_of(end_dim, len(shape)) + 1
-    if stop - start < 1:
-        raise RuntimeError("flatten: start_dim cannot come after end_dim")
-    if stop - start == 1:
-        return input
-    merged = shape[start:stop]
-    length = -1 if has_dim(merged) else math.prod(merged)
-    return _reshape(Tensor.reshape, input, (*shape[:start], length, *shape[stop:]))
-
-
-@override(*named("unflatten"))
-def unflatten(func: Function, input: Any, dim: int, sizes: Sequence[Any]) -> Tensor:
-    shape = shape_of(batch_of(input, "unflatten"))
-    axis = axis_of(dim, len(shape))
-    return _reshape(Tensor.view, input, (*shape[:axis], *sizes, *shape[axis + 1 :]))
-
-
-def new_axis(batch: RaggedBatch, dim: int, what: str) -> tuple[int, Layout]:
-    """Where a new channel axis goes in the packed tensor, and the layout with it."""
-    axis, layout = axis_of(dim, rank_of(batch) + 1), batch._layout
-    if axis == 0 or (axis == layout.lead + 2 and not layout.flat):
-        unsupported(f"{what} before the images or between H and W")
-    layout = layout.inserting(axis)
-    return layout.packed_axis(axis), layout
-
-
-@override(*named("unsqueeze"))
-def unsqueeze(func: Function, input: RaggedBatch, dim: int) -> Tensor:
-    axis, layout = new_axis(input, dim, "unsqueeze")
-    return wrap(unwrap(input).unsqueeze(axis), input._geometry, layout)
-
-
-@override(*named("squeeze"))
-def squeeze(func: Function, input: RaggedBatch, *args: Any, dim: Any = None) -> Tensor:
-    dims = spread(args) if dim is None else dim
-    axes, layout, values = axes_of(dims, rank_of(input)), input._layout, unwrap(input)
-    if not axes or not all(layout.is_channel(axis) for axis in axes):
-        unsupported("squeeze of anything but named channel dimensions")
-    axes = [axis for axis in axes if values.shape[layout.packed_axis(axis)] == 1]
-    packed = values.squeeze([layout.packed_axis(axis) for axis in axes])
-    return wrap(packed, input._geometry, layout.without(axes))
-
-
-def _permute(batch: RaggedBatch, order: list[int]) -> Tensor:
-    layout = batch._layout
-    if len(order) != rank_of(batch):
-        raise RuntimeError(f"permute: expected {rank_of(batch)} dimensions, got {len(order)}")
-    pixels = layout.pixel_axes()
-    place = order.index(pixels[0])
-    if order[0] != 0 or tuple(order[place : place + len(pixels)]) != pixels:
-        unsupported("a permutation that moves the images, or parts or swaps H and W,")
-    kept = order if layout.flat else [axis for axis in order if axis not in pixels]
-    packed = unwrap(batch).permute([layout.packed_axis(axis) for axis in kept])
-    return wrap(packed, batch._geometry, Layout(place - 1, layout.flat))
+@override(*methods(" ".join(f"{name}_" for name in _VIEWS)))
+def view_in_place(func: Function, input: RaggedBatch, *args: Any, **kwargs: Any) -> Tensor:
+    what = name_of(func)
+    if is_graph_input(input):
+        _dynamo.break_graph(f"{what} on a batch that was made outside the graph")
+    before = parts(input)
+    after = _VIEWS[what[:-1]](before, *args, **kwargs)
+    if after.shape.is_plain() or after.origin is not before.origin:
+        refuse(f"{what}, which would have to copy or to give a plain tensor", before)
+    values = after.values
+    if before.origin is not None and before.origin.copy is before.values:
+        input._origin = with_copy(before.origin, alias(before.values))  # It keeps its axes.
+    torch.ops.aten.as_strided_(input, values.shape, values.stride())
+    input._geometry, input._shape = after.geometry, after.shape
+    return input
 
 
 @override(*named("permute"))
-def permute(func: Function, input: RaggedBatch, *args: Any, dims: Any = None) -> Tensor:
-    return _permute(input, axes_of(spread(args, dims), rank_of(input)))
-
-
-@override(*named("transpose swapaxes swapdims"))
-def transpose(func: Function, input: RaggedBatch, dim0: int, dim1: int) -> Tensor:
-    rank = rank_of(input)
-    first, second = axis_of(dim0, rank), axis_of(dim1, rank)
-    order = list(range(rank))
-    order[first], order[second] = second, first
-    return _permute(input, order)
+def permute_axes(func: Function, input: RaggedBatch, *args: Any, dims: Any = None) -> Tensor:
+    return wrap(*permute(parts(input), input._shape.axes_at(spread(args, dims))))
 
 
 @override(*named("movedim moveaxis"))
 def movedim(func: Function, input: RaggedBatch, source: Any, destination: Any) -> Tensor:
-    rank = rank_of(input)
-    sources = axes_of(source, rank)
-    order = [axis for axis in range(rank) if axis not in sources]
-    for place, axis in sorted(zip(axes_of(destination, rank), sources, strict=True)):
+    shape = input._shape
+    sources, places = shape.axes_at(source), shape.axes_at(destination)
+    if len(sources) != len(places):
+        raise RuntimeError(f"movedim: got {len(sources)} sources for {len(places)} destinations")
+    order = [axis for axis in range(shape.rank) if axis not in sources]
+    for place, axis in sorted(zip(places, sources)):
         order.insert(place, axis)
-    return _permute(input, order)
+    return wrap(*permute(parts(input), order))
+
+
+@override(*getters("mT mH"), *named("adjoint"))
+def last_two_transposed(func: Function, input: RaggedBatch) -> Tensor:
+    packed = _transposed(parts(input), -2, -1)
+    if name_of(func) != "mT" and packed.values.is_complex():
+        packed = packed.like(torch.conj_physical(packed.values))
+    return wrap(*packed)
+
+
+@override(*getters("T"))
+def reversed_axes(func: Function, input: RaggedBatch) -> Tensor:
+    if input._shape.rank > 2:  # torch has deprecated it, and `hasattr` passes on other errors.
+        raise AttributeError("a RaggedBatch of over 2 dimensions has no attribute T: use mT")
+    return wrap(*_matrix_transposed(parts(input)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.hub import tqdm  # tqdm's own if that is installed.
 
 from torchragged._batch import RaggedBatch
-from torchragged._layout import NCHW
+from torchragged._shape.shape import holds_images
 from torchragged.data.structure import fields_of
 from torchragged.nn.normalize import white_level
 
@@ -66,7 +66,7 @@ def _chunks(batch: Any, index: int) -> Iterable[Tensor]:
             "Pass a DataLoader with collate_fn=torchragged.collate, not a data set"
         )
     images = images.detach()
-    if images.is_complex() or (isinstance(images, RaggedBatch) and images._layout != NCHW):
+    if images.is_complex() or (isinstance(images, RaggedBatch) and not holds_images(images._shape)):
         raise TypeError(f"channel_stats: batch {index} does not hold real [N, C, H, W] images")
     values = (
         images.values() if isinstance(images, RaggedBatch) else images.movedim(1, 3).flatten(0, 2)

@@ -7,13 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchragged import _compat, _dynamo
-from torchragged._batch import RaggedBatch
+from torchragged._batch import RaggedBatch, contents
+from torchragged._matching import held_like
 from torchragged._ops.activation import ACTIVATIONS, activation_code
 from torchragged._ops.reduce import global_avg_pool, wide_type
-from torchragged._overrides.broadcast import as_plane, matching
+from torchragged._overrides.arguments import convert, nchw, refuse
 from torchragged._overrides.conv import convolve, fits_epilogue
 from torchragged._overrides.norm import normalize_groups
-from torchragged._overrides.support import convert, nchw
+from torchragged._packed import unsqueeze
+from torchragged._shape.shape import holds_images
 
 __all__ = ["conv2d", "global_avg_pool2d", "sample_norm"]
 
@@ -43,7 +45,7 @@ def _conv2d(
     input: Tensor, layer: tuple[Any, ...], residual: Any, activation: str | None, pooled: bool
 ) -> Tensor:
     code = activation_code(activation)
-    if isinstance(input, RaggedBatch):
+    if isinstance(input, RaggedBatch) and holds_images(input._shape):
         _dynamo.check_traceable()
         with _compat.as_packed():
             if residual is None or fits_epilogue(residual, input, layer[0]):
@@ -75,11 +77,17 @@ def global_avg_pool2d(
 
 def _ragged_mean(input: RaggedBatch, mask: Any) -> Tensor:
     what = "global_avg_pool2d"
-    values, weights = nchw(input, what), None
+    images, weights = nchw(input, what), None
+    if not holds_images(images.shape):
+        refuse(f"{what} of anything but [N, C, H, W]", contents(input))
     if mask is not None:
-        plane = as_plane(mask, input, what)
-        weights = matching(mask, input, what) if plane is None else plane.unsqueeze(1)
-    return global_avg_pool(values, convert(weights, wide_type(values.dtype)), input._geometry.sizes)
+        given = contents(mask)
+        given = unsqueeze(given, 1) if given.shape.rank == 3 else given
+        like = images.like(
+            images.values[:, : given.size(1)] if holds_images(given.shape) else images.values
+        )
+        weights = convert(held_like(given, like, what), wide_type(images.values.dtype))
+    return global_avg_pool(images.values, weights, images.geometry.sizes)
 
 
 def _dense_mean(input: Tensor, mask: Tensor | None) -> Tensor:

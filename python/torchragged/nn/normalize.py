@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from torchragged import _compat, _dynamo
-from torchragged._batch import RaggedBatch, wrap_like
-from torchragged._layout import NCHW
+from torchragged._batch import RaggedBatch
 from torchragged._ops.reduce import wide_type
 from torchragged._ops.standardize import standardize
-from torchragged._overrides.support import convert, nchw
+from torchragged._overrides.arguments import convert, nchw, restored
+from torchragged._shape.shape import holds_images
 
 Statistic = float | Sequence[float] | Tensor
 
@@ -53,7 +53,7 @@ class Normalize(torch.nn.Module):
         return ((input.to(wide) - center) * scale).to(dtype)
 
     def _constants(self, input: Tensor) -> tuple[list[float], list[float]]:
-        misplaced = isinstance(input, RaggedBatch) and input._layout != NCHW
+        misplaced = isinstance(input, RaggedBatch) and not holds_images(input._shape)
         if misplaced or input.dim() < 3 or input.is_complex():
             raise ValueError("Normalize needs real [N, C, H, W] images")
         channels, white = input.size(-3), white_level(input.dtype)
@@ -80,8 +80,9 @@ def _normalize_batch(
 ) -> RaggedBatch:
     _dynamo.check_traceable()
     with _compat.as_packed():
-        values = nchw(batch, "Normalize")
+        images = nchw(batch, "Normalize")
+        values = images.values
         if values.dtype == torch.uint8 or values.is_floating_point():
-            return wrap_like(standardize(values, center, scale, dtype), batch)
+            return restored(standardize(values, center, scale, dtype), images)
         wide = wide_type(dtype)  # 16-bit pixels do not fit a 16-bit float.
-        return wrap_like(convert(standardize(values.to(wide), center, scale, wide), dtype), batch)
+        return restored(convert(standardize(values.to(wide), center, scale, wide), dtype), images)

@@ -1,0 +1,237 @@
+"""Work along one axis: torch's own on a channel axis, and over lines on a ragged one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchragged._batch import RaggedBatch, contents, for_writing, result_of, wrap, written
+from torchragged._matching import joinable
+from torchragged._ops import scan
+from torchragged._overrides import autocast, image_reductions
+from torchragged._overrides.along_channels import wrap_results
+from torchragged._overrides.arguments import along_channel, batch_of, dense, within_items
+from torchragged._overrides.lines import Lines, checked_rows, lines_along
+from torchragged._overrides.registry import Function, named, override
+from torchragged._packed import Packed, as_matrix, from_plain, with_channels_of
+from torchragged._shape.dim import Dim, has_dim
+from torchragged._subclass import name_of, unsupported
+
+
+def _ragged_lines(input: Any, dim: Any, what: str) -> Lines | None:
+    """None for a dimension of constant length."""
+    packed = contents(batch_of(input, what))
+    if dim is None or isinstance(dim, (tuple, list, Tensor)):
+        unsupported(f"{what} without one named dimension")
+    axis = packed.shape.axis(dim)
+    return lines_along(packed, axis, what) if packed.shape.is_ragged(axis) else None
+
+
+def _on_channel(input: RaggedBatch, dim: int, what: str, run: Callable[..., Any]) -> Any:
+    packed, axis = along_channel(contents(input), dim, what)
+    return wrap_results(run(packed.values, packed.shape.packed_axis(axis)), packed, (axis,))
+
+
+def _whole(lines: Lines, values: Tensor) -> Tensor:
+    return wrap(values, lines.packed.geometry, lines.packed.shape.contiguous())
+
+
+def _scanned(what: str, values: Tensor, lengths: Tensor, dtype: torch.dtype | None) -> Tensor:
+    values = autocast.for_op("scan", values) if dtype is None else values.to(dtype)
+    if what == "logcumsumexp" and not values.is_floating_point():
+        raise RuntimeError(f"logcumsumexp: expected a floating-point dtype, got {values.dtype}")
+    if values.is_complex():
+        if what != "cumsum":
+            unsupported(f"{what} of complex values along a ragged dimension")
+        return torch.complex(
+            *[_scanned(what, x, lengths, None) for x in (values.real, values.imag)]
+        )
+    matrix = as_matrix(values if values.is_floating_point() else values.long())
+    result = with_channels_of(getattr(scan, what)(matrix, lengths), values)
+    return result if dtype is None else result.to(dtype)
+
+
+@override(*named("cumsum cumprod logcumsumexp"))
+def cumulative(func: Function, input: Any, dim: Any, **kwargs: Any) -> Tensor:
+    what = name_of(func)
+    lines = _ragged_lines(input, dim, what)
+    if lines is None:
+        return _on_channel(input, dim, what, lambda values, place: func(values, place, **kwargs))
+    return _whole(lines, _scanned(what, lines.packed.values, lines.lengths(), kwargs.get("dtype")))
+
+
+@override(*named("cummax cummin"))
+def running_extreme(func: Function, input: Any, dim: Any) -> Any:
+    what = name_of(func)
+    lines = _ragged_lines(input, dim, what)
+    if lines is None:
+        return _on_channel(input, dim, what, func)
+    values = lines.packed.values
+    keys = as_matrix(values.detach() if values.is_floating_point() else values.long())
+    index = with_channels_of(scan.running_extreme(keys, lines.lengths(), what == "cummax"), values)
+    found = values.gather(0, index + lines.at_rows(lines.starts()))
+    return getattr(torch.return_types, what)((_whole(lines, found), _whole(lines, index)))
+
+
+def _sorted_rows(lines: Lines, descending: bool) -> Tensor:
+    """The rows of each line in stable order: all are sorted by value, and then by line."""
+    values = lines.packed.values.detach()
+    order = values.argsort(dim=0, descending=descending, stable=True)
+    line = lines.at_rows(lines.starts()).flatten()
+    return order.gather(0, line[order].argsort(dim=0, stable=True))
+
+
+@override(*named("sort argsort"))
+def sort(
+    func: Function, input: Any, dim: Any = -1, descending: bool = False, stable: Any = False
+) -> Any:
+    what = name_of(func)
+    lines = _ragged_lines(input, dim, what)
+    if lines is None:
+        options = {"descending": descending, "stable": bool(stable)}
+        return _on_channel(
+            input, dim, what, lambda values, place: func(values, dim=place, **options)
+        )
+    rows = _sorted_rows(lines, descending)
+    index = _whole(lines, rows - lines.at_rows(lines.starts()))
+    if what == "argsort":
+        return index
+    return torch.return_types.sort((_whole(lines, lines.packed.values.gather(0, rows)), index))
+
+
+def _pair(what: str, lines: Lines, rows: Tensor, finish: Callable[[Tensor], Tensor]) -> Any:
+    """The values and indices at [lines, k, *channels] rows."""
+    values = lines.packed.values.gather(0, rows.flatten(0, 1)).view(rows.shape)
+    index = rows - lines.starts().unsqueeze(1)
+    return getattr(torch.return_types, what)((finish(values), finish(index)))
+
+
+@override(*named("topk"))
+def topk(
+    func: Function, input: Any, k: Any, dim: Any = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    if isinstance(dense(k, "topk"), Dim):
+        unsupported("topk with a k for each image (sort and slice instead)")
+    lines = _ragged_lines(input, dim, "topk")
+    if lines is None:
+        return _on_channel(input, dim, "topk", lambda x, place: func(x, k, place, largest, sorted))
+    if k < 0:
+        raise RuntimeError(f"topk: k must not be negative, but is {k}")
+    lines.require_length(k, "topk")
+    starts = lines.starts().view(-1, 1)
+    rows = _sorted_rows(lines, largest)[starts + torch.arange(k, device=starts.device)]
+    return _pair("topk", lines, rows, lambda x: result_of(lines.with_length(x, k)))
+
+
+def _median_places(lines: Lines, skip_nans: bool) -> Tensor:
+    """NaNs sort last. The median is the first of them, unless they are skipped."""
+    values, lengths = lines.packed.values, lines.column(lines.lengths())
+    numbers = image_reductions.total(~values.isnan(), lines.geometry, [], None)
+    if skip_nans:
+        return (numbers - 1).clamp(min=0) // 2
+    return torch.where(numbers < lengths, numbers, (lengths - 1) // 2)
+
+
+def _mode_places(lines: Lines, rows: Tensor) -> Tensor:
+    """The end of the first of the longest runs of equal values."""
+    ordered = lines.packed.values.detach().gather(0, rows)
+    places = torch.arange(ordered.shape[0], device=ordered.device).view(-1, *[1] * (rows.dim() - 1))
+    opens = (ordered != ordered.roll(1, 0)) | (places == lines.at_rows(lines.starts()))
+    run = places - torch.where(opens, places, 0).cummax(0).values
+    return image_reductions.first_extreme(run.int(), lines.geometry, True)[1]
+
+
+def order_statistic(what: str, lines: Lines, k: int = 0) -> tuple[Tensor, Tensor]:
+    """The [lines, *channels] values and indices of a median, a mode, or the `k`-th smallest."""
+    lines.require_length(max(k, 1), what)
+    rows, starts = _sorted_rows(lines, False), lines.starts()
+    if what == "kthvalue":
+        places = torch.full_like(starts, k - 1)
+    else:
+        places = (
+            _mode_places(lines, rows) if what == "mode" else _median_places(lines, what != "median")
+        )
+    chosen = rows.gather(0, (starts + places).expand(starts.shape[0], *rows.shape[1:]))
+    return lines.packed.values.gather(0, chosen), chosen - starts
+
+
+def products(lines: Lines, dtype: torch.dtype | None) -> Tensor:
+    """The [lines, *channels] product, which is where each line's running one ends."""
+    running = _scanned("cumprod", lines.packed.values, lines.lengths(), dtype)
+    running = torch.cat([running.new_ones(1, *running.shape[1:]), running])
+    lengths = lines.column(lines.lengths())
+    return running[torch.where(lengths > 0, lines.starts() + lengths, 0).flatten()]
+
+
+def _indexed_lines(packed: Packed, others: list[Any], axis: int, what: str) -> list[Packed]:
+    """The input, and operands that differ from it only along the axis, all held alike."""
+    if has_dim(others):
+        unsupported(f"{what} with a size in this position")
+    packed = within_items(packed, axis, what)
+    operands = [packed]
+    for other in others:
+        if isinstance(other, RaggedBatch):
+            operands.append(within_items(contents(other), axis, what))
+        elif other.dim() != packed.shape.rank:
+            raise RuntimeError(f"{what}: the index must have as many dimensions as the input")
+        else:
+            operands.append(from_plain(other, packed, True, what))
+    return joinable(operands, axis, what)
+
+
+def _rows_for(source: Lines, index: Lines) -> Tensor:
+    source.packed.geometry.first(source.kept()).assume_same(
+        index.packed.geometry.first(index.kept())
+    )
+    if index.packed.values.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"expected int32 or int64 indices, got {index.packed.values.dtype}")
+    starts, lengths = index.at_rows(source.starts()), index.at_rows(source.column(source.lengths()))
+    return checked_rows(index.packed.values, starts, lengths, source.packed.geometry.pixels)
+
+
+@override(*named("gather"))
+def gather(func: Function, input: Any, dim: int, index: Any, sparse_grad: bool = False) -> Tensor:
+    packed = contents(batch_of(input, "gather"))
+    axis = packed.shape.axis(dim)
+    if not isinstance(index, Tensor):
+        raise TypeError(f"gather: the index must be a tensor, not a {type(index).__name__}")
+    packed, chosen = _indexed_lines(packed, [index], axis, "gather")
+    if not packed.shape.is_ragged(axis):
+        values = packed.values.gather(packed.shape.packed_axis(axis), chosen.values)
+        return result_of(Packed(values, packed.geometry, packed.shape.contiguous()))
+    source, target = lines_along(packed, axis, "gather"), lines_along(chosen, axis, "gather")
+    values = source.packed.values.gather(0, _rows_for(source, target))
+    length = contents(index).size(axis) if isinstance(index, RaggedBatch) else index.shape[axis]
+    if isinstance(length, Dim):
+        return _whole(target, values)
+    count = target.geometry.count
+    return result_of(target.with_length(values.view(count, length, *values.shape[1:]), length))
+
+
+@override(*named("scatter scatter_"))
+def scatter(func: Function, input: Any, dim: int, index: Any, *args: Any, **kwargs: Any) -> Tensor:
+    what, batch = name_of(func), batch_of(input, "scatter into a plain tensor")
+    given = for_writing(batch) if what == "scatter_" else contents(batch)
+    axis, source = given.shape.axis(dim), kwargs.get("src", args[0] if args else None)
+    if not isinstance(index, Tensor):
+        raise TypeError(f"scatter: the index must be a tensor, not a {type(index).__name__}")
+    has_source = isinstance(source, Tensor)
+    packed, chosen, *rest = _indexed_lines(
+        given, [index, source] if has_source else [index], axis, what
+    )
+    if packed.shape.is_ragged(axis):
+        lines, target = lines_along(packed, axis, what), lines_along(chosen, axis, what)
+        rest = [lines_along(joinable([chosen, p], None, what)[1], axis, what).packed for p in rest]
+        for operand in rest:
+            target.packed.geometry.assume_same(operand.geometry)
+        packed, place, where = lines.packed, 0, _rows_for(lines, target)
+    else:
+        place, where = packed.shape.packed_axis(axis), chosen.values
+    if has_source:
+        args, kwargs = (rest[0].values, *args[1:]), {k: v for k, v in kwargs.items() if k != "src"}
+    result = func(packed.values, place, where, *args, **kwargs)
+    if what == "scatter":
+        return wrap(*packed.like(result))
+    written(packed)
+    return input
