@@ -5,15 +5,26 @@ import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import torch
 from torch import nn
 
-from benchmarks import layers, rivals
+from benchmarks import layers, rearrangements, rivals
 from benchmarks.layers import FORWARD, INPUT_GRADIENT, PASSES, Layer
-from benchmarks.measure import Contender, Step, kernel_time, race, reused_memory
+from benchmarks.measure import (
+    Contender,
+    Step,
+    WrongOutput,
+    allocated,
+    check,
+    kernel_time,
+    race,
+    reused_memory,
+)
+from benchmarks.rearrangements import WINDOW, Rearrangement
 from benchmarks.report import Row, Table, Target, speed_row
 from benchmarks.settings import Settings
-from benchmarks.workloads import Workload, pixels
+from benchmarks.workloads import Sizes, Workload, pixels
 from torchragged import RaggedBatch
 
 _SHARE_OF_COPY = {"copy": 0.7}
@@ -98,6 +109,74 @@ def _geometric_mean(which: str, measure: Callable[[Layer, str], Row], settings: 
     return Row({name: f"{value:.2f}x" for name, value in speed.items()}, {"speed": speed}, targets)
 
 
+@reused_memory()
+def _rearrangement_row(
+    idiom: Rearrangement, channels: int, sizes_at: Callable[[int], Sizes], settings: Settings
+) -> Row:
+    def inputs(rival: str, index: int) -> list[torch.Tensor]:
+        sizes = -(-sizes_at(index) // WINDOW) * WINDOW
+        values = rivals.packed_noise(sizes, channels, settings.device, settings.dtype)
+        return [idiom.prepare(x) for x in rivals.arrange(rival, values, sizes)]
+
+    def prepare(rival: str, index: int) -> Step:
+        batches = inputs(rival, index)
+        return lambda: [idiom.run(x) for x in batches]
+
+    _, held, actual = allocated(prepare("ragged", 0), settings.device)
+    expected = rivals.each_image(prepare("loop", 0)())
+    check(rivals.each_image(actual), expected, 0)
+    elements = sum(image.numel() for image in expected)
+    if held < elements * settings.dtype.itemsize:
+        raise WrongOutput("the result is a view, so there is no copy to time")
+    del actual, expected
+    contenders = {"ragged": partial(prepare, "ragged"), "copy": _copy(elements, elements, settings)}
+    bound = {"copy": 0.6} if channels == 64 and idiom in rearrangements.WHOLE_PIXELS else {}
+    return speed_row(
+        race(contenders, settings, kernel_time),
+        settings.targets(bound, bound),
+        moved_bytes=2 * elements * settings.dtype.itemsize,
+    )
+
+
+def _rearrangement_table(settings: Settings) -> Table:
+    workload = settings.workloads[0]
+
+    def usual(stride: int) -> Callable[[int], Sizes]:
+        return partial(rivals.step_sizes, workload.but(stride=stride), "ragged", row="rearranging")
+
+    def one(index: int) -> Sizes:
+        side = int(pixels(usual(4)(index)) ** 0.5)
+        return np.array([[side, side + WINDOW]])
+
+    def many(index: int) -> Sizes:
+        count = int(pixels(usual(4)(index))) // (2 * WINDOW) ** 2 + 1
+        return np.random.default_rng(index).integers(1, 4, (count, 2)) * WINDOW
+
+    few = [rearrangements.SWAP_SIDES, rearrangements.PARTITION, rearrangements.CROP]
+    groups = [
+        ("64 channels", 64, usual(4), rearrangements.WHOLE_PIXELS + rearrangements.TRANSPOSES),
+        ("64 channels, one image", 64, one, few),
+        ("64 channels, tiny images", 64, many, few),
+        ("3 channels", 3, usual(1), [*few, rearrangements.FLIP, rearrangements.PLANES]),
+        ("1 channel", 1, usual(1), [*few, rearrangements.FLIP]),
+    ]
+    return Table(
+        "Rearranging",
+        f"{workload}, at stride 4 for 64 channels, with sides rounded up to multiples of {WINDOW}. "
+        "One image, or tiny ones of 4 to 12 pixels a side, hold about as many pixels. `copy` is "
+        "the share of a plain copy's bandwidth. Sizes are fresh every step, so planning counts.",
+        ["ragged", "rate", "copy"],
+        [
+            (
+                f"{idiom.name}, {label}",
+                partial(_rearrangement_row, idiom, channels, sizes, settings),
+            )
+            for label, channels, sizes, idioms in groups
+            for idiom in idioms
+        ],
+    )
+
+
 def tables(settings: Settings) -> Iterator[Table]:
     workload = settings.workloads[0]
     early = workload.count if settings.cuda or settings.long else min(workload.count, 8)
@@ -144,3 +223,4 @@ def tables(settings: Settings) -> Iterator[Table]:
         ["ragged", "rate", *rivals.RIVALS, "copy"],
         cases(layers.MEMORY_BOUND, (FORWARD, INPUT_GRADIENT)),
     )
+    yield _rearrangement_table(settings)

@@ -179,6 +179,7 @@ def test_a_run_on_a_file_of_sizes_prints_saves_and_plots(tmp_path, capsys):
     [
         ("ops", "3x3 72→72 depthwise"),
         ("ops", "batch norm"),
+        ("ops", "merge windows"),
         ("models", "conv-ReLU-pool"),
         ("fusion", "U-Net"),
         ("exact", "conv-ReLU-pool"),
