@@ -8,19 +8,23 @@ from torchragged._subclass import BATCH_OVERRIDES, UNGUARDED_OVERRIDES, name_of
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operations.md"
 MARK = "<!-- Written by scripts/list_operations.py from here on. -->\n"
+# Each section, and the files in `_overrides/` whose handlers it lists.
 FAMILIES = {
-    "conv": "Convolution",
-    "pool": "Pooling",
-    "norm": "Normalization",
-    "resample": "Resizing, padding and flipping",
-    "reduce": "Reductions",
-    "channels": "Along channels",
-    "views": "Views",
-    "loss": "Losses",
-    "pointwise": "Pointwise, and conversions",
-    "creation": "Creating and expanding",
-    "autograd": "Autograd",
-    "attributes": "Attributes",
+    "Convolution": "conv",
+    "Pooling": "pool",
+    "Normalization": "norm",
+    "Resizing, padding and flipping": "resample pad flips",
+    "Reductions": "reduce",
+    "Along any dimension of an image": "along_axis",
+    "Along a dimension of constant length": "along_channels",
+    "Views": "views reshape",
+    "Indexing, joining and splitting": "indexing joining",
+    "Losses": "loss",
+    "Pointwise": "pointwise",
+    "Conversions": "conversions",
+    "Creating and expanding": "creation",
+    "Autograd": "autograd",
+    "Attributes": "attributes",
 }
 ONLY_REFUSED = {"batch_norm_stats"}
 
@@ -28,10 +32,9 @@ ONLY_REFUSED = {"batch_norm_stats"}
 def listing() -> str:
     handlers = {**BATCH_OVERRIDES, **UNGUARDED_OVERRIDES}
     sections = []
-    for module, title in FAMILIES.items():
-        names = {
-            name_of(f) for f, handler in handlers.items() if handler.__module__.endswith(module)
-        }
+    files = {f: handler.__module__.rpartition(".")[2] for f, handler in handlers.items()}
+    for title, family in FAMILIES.items():
+        names = {name_of(f) for f, file in files.items() if file in family.split()}
         shown = [
             f"`{name}`"
             for name in sorted(names - ONLY_REFUSED)

@@ -5,6 +5,7 @@ x and y are [N, 4, H, W] with even sides, and n, c, h and w their sizes. t is x 
 [N, L, 4], and p is x in 2 x 2 windows, [N * windows, 4, 4]. token is a shared [1, 1, 4], grid a
 shared [1, 4, 3, 3] and matrix a shared [4, 4].
 """
+# ruff: noqa: E501
 
 import einops
 import torch

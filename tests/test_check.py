@@ -28,11 +28,6 @@ from torchragged._check.cases import FAMILIES, conv
 
 CPU = torch.device("cpu")
 ON_ANY_DEVICE = [name for name, family in FAMILIES.items() if family.runs_on(CPU)]
-# Cases go through the public API, from which no call reaches these.
-NOT_PUBLIC = {
-    f"torchragged::{name}"
-    for name in ("cumprod", "cumsum", "logcumsumexp", "running_extreme", "strided_copy")
-}
 
 
 class Ops(TorchDispatchMode):
@@ -105,7 +100,7 @@ def test_every_op_with_a_kernel_has_a_case():
         and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA")
     }
     assert len(with_kernels) > 20
-    assert with_kernels - ops.names == NOT_PUBLIC, "add a case to _check/cases.py"
+    assert not with_kernels - ops.names, "add a case to _check/cases.py"
 
 
 @functools.cache

@@ -28,7 +28,7 @@ def test_public_names():
     assert visible == {"data", "nn", "py"}
     added = {name for name in dir(torchragged.RaggedBatch) if not hasattr(torch.Tensor, name)}
     assert {name for name in added if not name.startswith("_")} == set(
-        "from_images from_packed from_padded image_sizes offsets to_padded".split()
+        "from_images from_packed from_padded image_sizes lengths offsets to_padded".split()
     )
 
 

@@ -133,7 +133,7 @@ class RaggedBatch(Subclass):
             _loans.settle(self)
         if not self.requires_grad:
             return
-        node = self.grad_fn
+        node: Any = self.grad_fn
         if node is not None and not torch.is_grad_enabled():  # As in an autograd.Function.
             node.metadata[_HELD_AS, self.output_nr] = self._geometry, self._shape, self.shape
         if isinstance(node, _compat.PythonNode) and not hasattr(node, "takes_packed_gradients"):

@@ -226,7 +226,7 @@ def from_plain(tensor: Tensor, like: Packed, batched: bool, what: str) -> Packed
 
 
 def batch_parts(like: Packed, axis: int, size: int, what: str) -> tuple[str, list[int]]:
-    """The atoms of `like`'s batch axis and their sizes, for a dense dimension that stands for it."""
+    """The atoms of `like`'s batch axis and their sizes, within a dense dimension of this size."""
     atoms, count = like.shape.axes[axis], like.geometry.count
     if sides_in(atoms) or size != count * like.static_size(axis):
         many = count if atoms == BATCH else f"{count} in a batch of shape {like.describe()}"

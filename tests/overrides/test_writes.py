@@ -1,4 +1,5 @@
 """No write that dense code keeps is lost or undone, and none is kept that dense code drops."""
+# ruff: noqa: E501
 
 import gc
 

@@ -26,8 +26,6 @@ NOT_PER_IMAGE = """
     new_tensor new_zeros numel shape size split split_with_sizes tensor_split unbind untyped_storage
     values __getitem__ __setitem__ __reversed__
 """
-# `x.count_nonzero(2, 3)`, with its axes spread out, is a TypeError from the handler's signature.
-KNOWN_TO_FAIL_OBSCURELY = {"count_nonzero"}
 
 
 def call(function, x, y, arguments):
@@ -117,5 +115,5 @@ def test_each_function_matches_or_raises():
             except Exception as error:
                 wrong.append(f"{name_of(function)}{arguments}: {str(error)[:80]!r}")
     assert not wrong, "\n".join(wrong)
-    assert obscure.keys() == KNOWN_TO_FAIL_OBSCURELY, obscure
+    assert not obscure, obscure
     assert len(compared) > 450

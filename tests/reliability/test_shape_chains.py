@@ -22,7 +22,8 @@ def merge(rng, rank, batch):
     stop = min(start + rng.choice([1, 1, 2]), rank - 1)
     if start <= batch <= stop:
         return "x.contiguous()", batch
-    sizes = f"(*x.shape[:{start}], {rng.choice(['-1', f'x.shape[{start}:{stop + 1}].numel()'])}, *x.shape[{stop + 1}:])"
+    length = rng.choice(["-1", f"x.shape[{start}:{stop + 1}].numel()"])
+    sizes = f"(*x.shape[:{start}], {length}, *x.shape[{stop + 1}:])"
     line = rng.choice([f"x.flatten({start}, {stop})", f"x.reshape({sizes})"])
     return line, batch - (stop - start) * (batch > stop)
 
@@ -43,10 +44,8 @@ def regroup(rng, rank, batch):
     axis = other_axis(rng, rank, batch)
     if axis + 1 in (batch, rank):
         return f"x.unsqueeze({axis})", batch + (batch >= axis)
-    return (
-        f"x.reshape(*x.shape[:{axis}], x.shape[{axis + 1}], x.shape[{axis}], *x.shape[{axis + 2}:])",
-        batch,
-    )
+    sizes = f"x.shape[{axis + 1}], x.shape[{axis}]"
+    return f"x.reshape(*x.shape[:{axis}], {sizes}, *x.shape[{axis + 2}:])", batch
 
 
 def index(rng, rank, batch):
@@ -58,9 +57,10 @@ def index(rng, rank, batch):
 
 def along(rng, rank, batch):
     line = rng.choice(
-        "x.flip(K); x.roll(1, K); x.cumsum(K); x.softmax(K); x.sort(K)[0]; torch.cat([x, x * 2], K);"
-        "x - x.mean(K, True); x * x.narrow(K, 0, 1); x.repeat_interleave(2, K); x.cummax(K)[0];"
-        "x + x.flip(K).contiguous(); x.sum(K, True); x.amax(K, True); x.clone()".split(";")
+        "x.flip(K); x.roll(1, K); x.cumsum(K); x.softmax(K); x.sort(K)[0];"
+        "torch.cat([x, x * 2], K); x - x.mean(K, True); x * x.narrow(K, 0, 1);"
+        "x.repeat_interleave(2, K); x.cummax(K)[0]; x + x.flip(K).contiguous(); x.sum(K, True);"
+        "x.amax(K, True); x.clone()".split(";")
     )
     return line.strip().replace("K", str(other_axis(rng, rank, batch))), batch
 

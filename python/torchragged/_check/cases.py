@@ -219,6 +219,18 @@ FAMILIES = {
         Case("pixel shuffle, 32 channels", lambda x: F.pixel_shuffle(x, 2), 32),
         Case("pixel shuffle, 27 channels", lambda x: F.pixel_shuffle(x, 3), 27),
     ]),
+    "copies": Family([
+        *_wide_and_narrow("swap the sides", lambda x: x.mT.flatten(2).unflatten(2, x.shape[2:])),
+        *_wide_and_narrow("join", lambda x: torch.cat([x, x[:, :, :1]], 2)),
+        Case("channels into rows", lambda x: x.reshape(len(x), 1, -1, x.shape[3]), 8),
+    ]),
+    "scans": Family([
+        *_wide_and_narrow("sum", lambda x: x.cumsum(2)),
+        Case("sum of a long line", lambda x: x.flatten(2).cumsum(2), 4, sizes=_MANY_CHUNKS),
+        Case("product", lambda x: x.cumprod(3), 4),
+        Case("logcumsumexp", lambda x: x.logcumsumexp(3), 4),
+        Case("maximum", lambda x: x.cummax(3).values, 4),
+    ]),
     "Normalize": Family([
         Case("floats", lambda x: _normalize(x, x.dtype), 3, reference=lambda x: 2 * x - 0.5),
         Case("bytes", lambda x: _normalize(_as_bytes(x), x.dtype), 3, backward=False,

@@ -123,7 +123,7 @@ def align_all(
     `into`, the first argument is written to, and the Packed is what to pass to `written`.
     """
     given = [*args, *kwargs.values()]
-    operands = [contents(x) if isinstance(x, RaggedBatch) else x for x in given]
+    operands: list[Any] = [contents(x) if isinstance(x, RaggedBatch) else x for x in given]
     ranks = [x.shape.rank for x in operands if isinstance(x, Packed)]
     if not ranks:
         raise TypeError("expected a RaggedBatch as an operand, but found one inside a sequence")

@@ -48,7 +48,8 @@ def like(
 def _parse(sizes: Sequence[Any], what: str) -> tuple[Geometry, Shape, list[int]]:
     """The geometry, shape and channels of sizes among which are Dims. Only a leading N is the
     batch; without it, each image has a whole tensor."""
-    count, axes, sides, channels = count_of(sizes), [], [], []
+    axes: list[str] = []
+    count, sides, channels = count_of(sizes), [], []
     for place, size in enumerate(sizes):
         if isinstance(size, Dim):
             folded = BATCH in atoms_of(size) and BATCH not in "".join(axes)

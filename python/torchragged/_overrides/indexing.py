@@ -162,7 +162,7 @@ def _indexed(packed: Packed, given: list[Any]) -> Packed:
         if packed.shape.axes[axis] == shapes.BATCH and not _is_integer(item):
             if _has_sizes(item):
                 refuse("choosing images by a size", packed)
-            packed = items.choose(packed, item)
+            packed = items.choose(packed, axis, item)
             continue
         packed = within_items(packed, axis, "indexing")
         if not packed.shape.is_ragged(axis) and not _has_sizes(item):
@@ -183,7 +183,7 @@ def _indexed(packed: Packed, given: list[Any]) -> Packed:
 
 
 def _single_image(packed: Packed, given: list[Any]) -> tuple[Tensor, Any, tuple[Any, ...]] | None:
-    """If an int chooses an image: that as a dense batch of one, its origin, and the index into it."""
+    """The image that an int chooses, as a dense batch of one; its origin; and the index into it."""
     axis = packed.shape.batch_axis()
     places = [place for place, item in enumerate(given) if item is not None]
     if axis is None or not _is_integer(given[places[axis]]):
@@ -207,8 +207,8 @@ def _masked(batch: RaggedBatch, mask: RaggedBatch) -> Tensor:
     _check_mask(packed, chosen)
     rows, flags = flattened(packed, 0, rank), flattened(chosen, 0, rank)
     if isinstance(rows, Packed) or isinstance(flags, Packed):
-        refuse(f"indexing by a mask of shape {chosen.describe()}", packed)
-    return rows[flags]  # type: ignore[index]
+        return refuse(f"indexing by a mask of shape {chosen.describe()}", packed)
+    return rows[flags]
 
 
 def _check_mask(packed: Packed, mask: Packed) -> None:

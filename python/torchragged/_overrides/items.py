@@ -71,13 +71,13 @@ def take(packed: Packed, indices: Tensor) -> Packed:
     return packed.copied(values[rows], target, packed.shape, Picked((rows,)))
 
 
-def choose(packed: Packed, item: Any) -> Packed:
-    """The images of a slice or a list."""
+def choose(packed: Packed, axis: int, item: Any) -> Packed:
+    """The images of a slice or a list along the batch axis."""
     if not isinstance(item, slice):
         indices = torch.as_tensor(item, device="cpu")
         return take(packed, indices if indices.numel() else indices.long())
     _dynamo.break_graph("a slice over images")
-    source, axis = packed.geometry, packed.shape.batch_axis()
+    source = packed.geometry
     start, stop, step = item.indices(source.count)
     if step != 1:
         taken = take(

@@ -170,7 +170,7 @@ def split(func: Function, input: Any, *args: Any, dim: int = 0, **kwargs: Any) -
         bounds = [
             slice(int(piece[0]), int(piece[-1]) + 1) if len(piece) else slice(0) for piece in pieces
         ]
-        return tuple(wrap(*items.choose(packed, bound)) for bound in bounds)
+        return tuple(wrap(*items.choose(packed, axis, bound)) for bound in bounds)
     packed = within_items(packed, axis, what)
     listed = sections if isinstance(sections, (tuple, list)) else [sections]
     if not packed.shape.is_ragged(axis) and not has_dim(listed):

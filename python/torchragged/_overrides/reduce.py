@@ -237,8 +237,8 @@ def linalg_norm(
 
 @override(*named("aminmax"))
 def aminmax(func: Function, input: Any, *, dim: Any = None, keepdim: bool = False) -> Any:
-    both = [over_axes(reduce, input, dim, keepdim) for reduce in (torch.amin, torch.amax)]
-    return torch.return_types.aminmax(both)
+    low, high = [over_axes(reduce, input, dim, keepdim) for reduce in (torch.amin, torch.amax)]
+    return torch.return_types.aminmax((low, high))
 
 
 @override(F.normalize)

@@ -64,7 +64,8 @@ class Geometry:
     @staticmethod
     def of_sides(sizes: Tensor, what: str, ones: str = "") -> Geometry:
         """The same for any number of sides, which may be 0 long."""
-        return Geometry(*tables.copy_sides(sizes, what), ones)
+        sizes, extent = tables.copy_sides(sizes, what)
+        return Geometry(sizes, extent, ones)
 
     @staticmethod
     def parse(image_sizes: Any) -> Geometry:
@@ -209,7 +210,8 @@ def _affine(source: Geometry, rule: tuple[int, ...], what: str) -> Geometry:
     for known, (factor, shift, divisor) in zip(source.ones, (rule[:3], rule[3:])):
         is_one = (factor == 0 or known != ANY) and factor + shift < 2 * divisor
         ones += ONE if is_one else ANY
-    return Geometry(*tables.affine_sizes(source.sizes, rule, what), ones)
+    sizes, extent = tables.affine_sizes(source.sizes, rule, what)
+    return Geometry(sizes, extent, ones)
 
 
 def _scaled(source: Geometry, factors: tuple[float, ...], what: str) -> Geometry:

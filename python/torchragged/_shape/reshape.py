@@ -72,7 +72,7 @@ def _pieces(shape: Shape, channels: tuple[int, ...], count: int) -> list[Piece]:
     for axis, atoms in enumerate(shape.axes):
         for atom in atoms:
             if atom in CHANNELS:
-                size = channels[CHANNELS.index(atom)]
+                size: Any = channels[CHANNELS.index(atom)]
                 if pieces and pieces[-1].atom == ".":
                     pieces[-1] = Piece(".", pieces[-1].size * size, pieces[-1].axis)
                 elif size != 1:
@@ -287,5 +287,5 @@ def unfolded(before: int, sides: list[Any], after: int) -> tuple[Shape, list[Any
         else:
             axes.append(f"{batch}#")
             lengths.append(size)
-    fixed = [size if isinstance(size, (int, SymInt)) else 0 for size in lengths]
+    fixed: list[Any] = [size if isinstance(size, (int, SymInt)) else 0 for size in lengths]
     return spelled([*["."] * before, *axes, *["."] * after], fixed), lengths

@@ -284,7 +284,7 @@ def without(shape: Shape, axes: tuple[int, ...], gaps: bool) -> Shape:
 
 @rule
 def sliced(shape: Shape, axis: int, stepped: bool) -> Shape:
-    """After a slice of one axis, which no longer joins the one outside it, or with a step inside."""
+    """A sliced axis no longer joins the one outside it, nor with a step the one inside it."""
     places = places_of(shape)
     own = places[axis]
     moved = [place + (place >= own) + (stepped and place > own) for place in places]

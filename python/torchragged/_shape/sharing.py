@@ -36,7 +36,7 @@ def _viewed(places: tuple[int, ...], sizes: tuple[int, ...], asked: tuple[int, .
     except RuntimeError:
         return _COPY
     result, place, reach = [0] * len(asked), 0, None
-    for axis in sorted(range(len(asked)), key=lambda axis: -view.stride(axis)):
+    for axis in sorted(range(len(asked)), key=lambda axis: -view.stride()[axis]):
         if view.size(axis) > 1:
             place += reach is not None and reach != view.stride(axis) * view.size(axis)
             reach = view.stride(axis)

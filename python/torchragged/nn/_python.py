@@ -174,9 +174,9 @@ class Python:
             raise Unproven("forward assigns to a variable that outlives it")
         cell.cell_contents = value
 
-    def read_global(self, function: FunctionType, name: str) -> Any:
+    def read_global(self, function: Any, name: str) -> Any:
         if name not in function.__globals__:
-            return function.__builtins__[name]  # type: ignore[attr-defined]
+            return function.__builtins__[name]
         return self._read_scope(function.__globals__, name)
 
     def _read_scope(self, scope: dict[str, Any], name: str) -> Any:
