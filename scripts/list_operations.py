@@ -19,6 +19,7 @@ FAMILIES = {
     "Along a dimension of constant length": "along_channels",
     "Views": "views reshape",
     "Indexing, joining and splitting": "indexing joining",
+    "Attention": "attention multihead",
     "Losses": "loss",
     "Pointwise": "pointwise",
     "Conversions": "conversions",

@@ -3,6 +3,7 @@
 from torchragged._overrides import (  # noqa: F401
     along_axis,
     along_channels,
+    attention,
     attributes,
     autograd,
     compiler,
