@@ -107,6 +107,9 @@ F.interpolate(x, scale_factor=0.7, mode="bicubic", align_corners=True), F.interp
 F.interpolate(F.max_pool2d(x, 2), y.shape[-2:], mode="bilinear", align_corners=True) + y
 F.interpolate(s, (h, w), mode="bilinear") + y, F.interpolate(s, x.size()[2:])
 F.interpolate(x, (h * 2, 3))
+F.interpolate(x, (2, 3), mode="bilinear", antialias=True)
+F.interpolate(x, None, 0.6, "bicubic", antialias=True)
+F.interpolate(F.adaptive_avg_pool2d(x, 7), (h, w), mode="bicubic", antialias=True) + y
 F.interpolate(F.adaptive_avg_pool2d(x, 3), size=(h, w), mode="bicubic", align_corners=False)
 F.interpolate(x, scale_factor=0.5, mode="area"), F.adaptive_avg_pool2d(s, (h, w))
 F.pixel_shuffle(x, 2), F.pixel_unshuffle(F.interpolate(x, scale_factor=3), 3)
@@ -148,7 +151,6 @@ x.as_subclass(torch.Tensor)
 F.linear(x, torch.ones(4, 4).double())
 F.layer_norm(x, [4])
 F.max_pool2d(x, 2, return_indices=True)
-F.interpolate(x, (2, 2), mode="bilinear", antialias=True)
 F.conv2d(x.permute(0, 2, 3, 1), torch.ones(4, 4, 1, 1).double())
 F.conv2d(torch.ones(1, 4, 9, 9), x)
 torch.ones(105, 4).view_as(x)

@@ -8,7 +8,15 @@
 namespace torchragged {
 
 // Both in the order of their names in python/torchragged/_ops/resample.py.
-enum class Interpolation : int32_t { kNearest, kNearestExact, kBilinear, kBicubic, kCount };
+enum class Interpolation : int32_t {
+  kNearest,
+  kNearestExact,
+  kBilinear,
+  kBicubic,
+  kAntialiasedBilinear,
+  kAntialiasedBicubic,
+  kCount
+};
 enum class Border : int32_t { kConstant, kReflect, kReplicate, kCircular, kCount };
 
 // The first o in [0, out] for which the rising function `reach` is at least i.
@@ -126,6 +134,86 @@ struct InterpolationMap {
     // "bilinear" ignores the scale that it is given where a side stays.
     const bool by_size = steps[dimension] == 0 || (kTaps == 2 && out == in);
     return {in, out, by_size ? A(in) / A(out) : steps[dimension], A(0.5)};
+  }
+};
+
+// A tent or a cubic, which widens by as much as the image shrinks. Taps beyond the image are left
+// out, and the others' weights add up to 1.
+template <class A>
+struct AntialiasAxis {
+  int32_t in, out;
+  A step, spacing;  // Input pixels per output pixel, and the filter's units per input pixel.
+  int32_t radius;   // In the filter's units: 1 for the tent and 2 for the cubic.
+
+  TR_HD A center(int32_t o) const { return step * (static_cast<A>(o) + A(0.5)); }
+
+  // The first input that lies more than so many of the filter's units after the center.
+  TR_HD int32_t beyond(A middle, int32_t units) const {
+    const A place = middle + static_cast<A>(units) * greater(step, A(1)) + A(0.5);
+    return static_cast<int32_t>(lesser(greater(place, A(0)), static_cast<A>(in)));
+  }
+
+  TR_HD A distance(A i, A middle) const {
+    const A signed_distance = (i - middle + A(0.5)) * spacing;
+    return greater(signed_distance, -signed_distance);
+  }
+
+  // The cubic is Keys', with the constant -0.5.
+  TR_HD A filter(A d) const {
+    if (radius == 1) return greater(1 - d, A(0));
+    if (d < 1) return (A(1.5) * d - A(2.5)) * d * d + 1;
+    return d < 2 ? (1 - d) * (2 - d) * (2 - d) / 2 : 0;
+  }
+
+  // One over the sum of an output's weights, in constant time. Within each unit the filter is one
+  // polynomial, whose mean over even steps follows from its value and curvature in their middle.
+  TR_HD A normalizer(A middle) const {
+    A total = 0;
+    for (int32_t unit = -radius; unit < radius; ++unit) {
+      const int32_t begin = beyond(middle, unit);
+      const auto count = static_cast<A>(beyond(middle, unit + 1) - begin);
+      const A d = distance(static_cast<A>(begin), middle - (count - 1) / 2);
+      const A curvature = radius == 1 ? 0 : d < 1 ? 9 * d - 5 : 5 - 3 * d;
+      total += count * (filter(d) + curvature * (count * count - 1) * spacing * spacing / 24);
+    }
+    return total != 0 ? 1 / total : 0;
+  }
+
+  template <class Visit>
+  TR_HD void sources(int32_t o, Part part, const Visit& visit) const {
+    if (in == out) return part.index == 0 ? visit(o, A(1)) : void();
+    const A middle = center(o), scale = normalizer(middle);
+    const int32_t end = beyond(middle, radius);
+    for (int32_t i = beyond(middle, -radius) + part.index; i < end; i += part.count) {
+      visit(i, scale * filter(distance(static_cast<A>(i), middle)));
+    }
+  }
+
+  template <class Visit>
+  TR_HD void targets(int32_t i, Part part, const Visit& visit) const {
+    if (in == out) return part.index == 0 ? visit(i, A(1)) : void();
+    const auto reach = [&](int32_t o) { return beyond(center(o), radius) - 1; };
+    const auto guess = static_cast<float>((A(i) - A(radius) / spacing) / step);
+    for (int32_t o = first_reaching(i, guess, out, reach) + part.index; o < out; o += part.count) {
+      const A middle = center(o);
+      if (beyond(middle, -radius) > i) break;
+      visit(o, normalizer(middle) * filter(distance(static_cast<A>(i), middle)));
+    }
+  }
+};
+
+template <class A>
+struct AntialiasMap {
+  static constexpr bool kManySources = true;
+  bool align_corners, cubic;
+  A steps[2];  // As in NearestMap.
+
+  bool depends_on_image() const { return false; }
+
+  TR_HD AntialiasAxis<A> axis(int32_t /*image*/, int dimension, int32_t in, int32_t out) const {
+    A step = steps[dimension] == 0 ? A(in) / A(out) : steps[dimension];
+    if (align_corners) step = out > 1 ? A(in - 1) / A(out - 1) : 0;
+    return {in, out, step, 1 / greater(step, A(1)), cubic ? 2 : 1};
   }
 };
 

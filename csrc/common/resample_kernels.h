@@ -24,7 +24,19 @@ void interpolate(Context& context, const Resize& p) {
   });
 }
 
+inline void antialias(Context& context, const Resize& p) {
+  dispatch_wide(p.dtype, [&]<class A>(A) {
+    using Map = AntialiasMap<A>;
+    const Map map{p.align_corners,
+                  p.mode == Interpolation::kAntialiasedBicubic,
+                  {static_cast<A>(p.steps[0]), static_cast<A>(p.steps[1])}};
+    if (p.transposed) return sum_taps<A>(context, p.mapping, p.dtype, Transposed<Map>{map});
+    sum_taps<A>(context, p.mapping, p.dtype, map);
+  });
+}
+
 TR_KERNEL(Resize) {
+  if (p.mode >= Interpolation::kAntialiasedBilinear) return antialias(context, p);
   if (p.mode == Interpolation::kBilinear) return interpolate<2>(context, p);
   if (p.mode == Interpolation::kBicubic) return interpolate<4>(context, p);
   const NearestMap map{p.mode == Interpolation::kNearestExact,

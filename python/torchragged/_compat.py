@@ -83,6 +83,9 @@ saved_tensor_hooks = find("_C._autograd._top_saved_tensors_default_hooks") or (l
 # The assertion that timm's layers use, since it survives tracing.
 traced_assert = find("_assert")
 
+# What `torch.meshgrid` calls, without asking first, if its tensors come in a list.
+meshgrid_of_list = find("_VF.meshgrid")
+
 # What F.interpolate and F.adaptive_avg_pool2d call. Only these look for an override in a size.
 RESIZERS = {
     find(f"_C._nn.{name}"): mode
@@ -91,6 +94,8 @@ RESIZERS = {
         ("_upsample_nearest_exact2d", "nearest-exact"),
         ("upsample_bilinear2d", "bilinear"),
         ("upsample_bicubic2d", "bicubic"),
+        ("_upsample_bilinear2d_aa", "antialiased bilinear"),
+        ("_upsample_bicubic2d_aa", "antialiased bicubic"),
         ("adaptive_avg_pool2d", "area"),
     ]
 }

@@ -66,7 +66,7 @@ def _with_one_batch_axis(operands: list[Packed], what: str) -> list[Packed]:
     return operands
 
 
-def _adopting_batch(packed: Packed, like: Packed, axis: int, what: str) -> Packed:
+def adopting_batch(packed: Packed, like: Packed, axis: int, what: str) -> Packed:
     """Without a batch axis, but as long as `like`'s there: item i takes its own part."""
     atoms, sizes = batch_parts(like, axis, packed.static_size(axis), what)
     count, place = packed.geometry.count, packed.shape.packed_axis(axis)
@@ -116,7 +116,7 @@ def _simplified(
         if not _holds_batch(packed, axis) and not packed.is_one(axis):
             if not packed.shape.is_channel(axis):
                 raise _mismatch(like, packed, what)
-            packed = _adopting_batch(packed, like, axis, what)
+            packed = adopting_batch(packed, like, axis, what)
         if _holds_batch(packed, axis) and (
             shapes.outline(packed.shape.axes[axis]) != shapes.outline(like.shape.axes[axis])
             or packed.static_size(axis) != like.static_size(axis)

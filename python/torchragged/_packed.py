@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchragged._ops.copy import strided_copy
-from torchragged._origin import Box, Origin, Reordered, origin_at
+from torchragged._origin import Box, Origin, Picked, Reordered, origin_at
 from torchragged._shape import arrangement as arrange
 from torchragged._shape import dim
 from torchragged._shape import shape as shapes
 from torchragged._shape.geometry import ANY, Geometry
-from torchragged._shape.plans import box_plan, reordering_plan
+from torchragged._shape.plans import box_plan, diagonal_plan, reordering_plan
 from torchragged._shape.shape import BATCH, Shape, channels_in, sides_in, static_size
 from torchragged._shape.tables import require
 
@@ -188,6 +188,24 @@ def region(packed: Packed, start: Tensor, target: Geometry, steps: Sequence[int]
     """A box from each item. `start` has a column for each side."""
     box = Box(packed.geometry, target, start, tuple(steps))
     return packed.copied(box.read(packed.values), target, packed.shape, box)
+
+
+def diagonal_of_channels(packed: Packed, first: int, second: int) -> Packed:
+    """Along two constant axes of one length, of which the later is dropped."""
+    packed = holding(packed, arrange.MERGE, first, second)
+    own, other = packed.shape.packed_axes((first, second))
+    values = packed.values.diagonal(0, own, other).movedim(-1, own)
+    return packed.view(values, shapes.without(packed.shape, (second,), True))
+
+
+def diagonal_of_sides(packed: Packed, first: int, second: int) -> Packed:
+    """The same for any two axes that are equally long in each item."""
+    packed = holding(packed, arrange.SIDE_LAST, first, second)
+    source, shape = packed.geometry, shapes.reduced(packed.shape, (second,), False)[0]
+    target = source.first(len(shape.fixed))
+    every = torch.arange(source.pixels, device=packed.values.device)
+    rows = strided_copy([every], [diagonal_plan(source.sizes)], target.pixels)
+    return packed.copied(packed.values[rows], target, shape, Picked((rows,)))
 
 
 def placed(

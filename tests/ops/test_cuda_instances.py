@@ -28,6 +28,7 @@ LAYERS = {
     "nearest": lambda x: F.interpolate(x, scale_factor=2),
     "bilinear": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
     "bicubic": lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"),
+    "antialiased": lambda x: F.interpolate(x, (5, 3), mode="bicubic", antialias=True),
     "replicate": lambda x: F.pad(x, (1, 2, 0, 1), "replicate"),
     "norm and SiLU": lambda x: sample_norm(x, 1, activation="silu"),
     # Windows so large that threads share them, one way or the other.

@@ -22,7 +22,8 @@ SIZES = ((4, 6), (10, 8), (6, 4))
 
 def resize(mode, size=None, scales=None, align_corners=None):
     def alone(image):
-        return F.interpolate(image[None], size, scales, mode, align_corners)[0]
+        options = size, scales, mode.split()[-1], align_corners, None, "antialiased" in mode
+        return F.interpolate(image[None], *options)[0]
 
     return lambda *batch: resample.resize(*batch, mode, align_corners, scales), alone
 
@@ -55,6 +56,8 @@ COPIES = {
 MAPS = COPIES | {
     "bilinear": resize("bilinear", scales=(2.0, 2.0)),
     "bicubic": resize("bicubic", size=(7, 5), align_corners=True),
+    "antialiased bilinear": resize("antialiased bilinear", size=(3, 7)),
+    "antialiased bicubic": resize("antialiased bicubic", scales=(1.5, 0.6)),
 }
 each_map = pytest.mark.parametrize("pair", MAPS.values(), ids=MAPS)
 
@@ -91,9 +94,29 @@ def test_random_interpolation(backend, seed):
         check_map(*resize(mode, size, scales, rng.random() < 0.4), images, backend)
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_random_antialiasing(backend, seed):
+    rng = random.Random(seed)
+    images = random_images(random_sizes(rng, 1 + seed % 2 * 6), rng.choice([1, 3, 8]))
+    size = None if seed % 2 else (rng.randint(1, 20), rng.randint(2, 20))
+    scales = None if size else tuple(rng.choice([0.3, 0.5, 1.0, 1.3, 1.7, 3.0]) for _ in "yx")
+    for mode in ("antialiased bilinear", "antialiased bicubic"):
+        check_map(*resize(mode, size, scales, rng.random() < 0.3), images, backend)
+
+
+@pytest.mark.parametrize("mode", ["antialiased bilinear", "antialiased bicubic"])
+def test_antialiasing_to_one_column(backend, mode):
+    """PyTorch gets that wrong on the CPU, but not its mirror image."""
+    ours, mirrored = resize(mode)[0], resize(mode, (1, 3))[1]
+    images = random_images(((7, 1), (8, 5), (2, 40)), 3)
+    check_map(ours, lambda image: mirrored(image.mT.contiguous()).mT, images, backend)
+
+
 @pytest.mark.parametrize("mode", resample.INTERPOLATIONS)
 @pytest.mark.parametrize("size", [(32, 64), (2, 1)])
 def test_extreme_ratios(backend, mode, size):
+    if "antialiased" in mode and size[1] == 1:
+        size = 2, 2  # See above.
     check_map(
         *resize(mode, size), random_images(((1, 1), (2, 4), (1, 256)), 8, torch.float32), backend
     )
@@ -231,7 +254,7 @@ def test_bad_arguments():
         (lambda: resample.resize(*wide, "bilinear", False, (1e-30, 1.0)), "out of range"),
         (lambda: resample.resize(*wide, "nearest", False, (float("nan"), 1.0)), "out of range"),
         (lambda: resample.resize(x.int(), *wide[1:], "bicubic", False, None), "expected dtype"),
-        (lambda: ops.resize(*wide, False, 4, False, None, None), "unknown mode"),
+        (lambda: ops.resize(*wide, False, 6, False, None, None), "unknown mode"),
         (lambda: resample.pixel_shuffle(*batch, 3), "4 channels do not divide"),
         (lambda: resample.pixel_shuffle(*batch, 0), "factor must be"),
         (lambda: resample.pixel_unshuffle(*wide, 2), "image 0 of 4x4 into 5x5"),

@@ -136,8 +136,15 @@ def _normalize(x: Tensor, dtype: torch.dtype) -> Tensor:
     return Normalize(0.25, 0.5, dtype=dtype)(x)
 
 
-def _resize(mode: str, scale: float) -> list[Case]:
-    return _wide_and_narrow(mode, partial(F.interpolate, scale_factor=scale, mode=mode))
+def _resize(mode: str, scale: float, antialias: bool = False) -> list[Case]:
+    resize = partial(F.interpolate, scale_factor=scale, mode=mode, antialias=antialias)
+    return _wide_and_narrow(f"antialiased {mode}" if antialias else mode, resize)
+
+
+def _attention(x: Tensor) -> Tensor:
+    heads = x.flatten(2).unflatten(1, (2, -1))
+    scores = (heads.mT @ heads / 16).softmax(-1)
+    return (heads @ scores.mT).reshape(x.shape)
 
 
 # Between them, these launch every tile that a ResNet-50 step does on 132 multiprocessors.
@@ -210,6 +217,13 @@ FAMILIES = {
         *_resize("nearest", 2),
         *_resize("bilinear", 1.5),
         *_resize("bicubic", 0.75),
+        *_resize("bilinear", 0.7, antialias=True),
+        *_resize("bicubic", 1.4, antialias=True),
+    ]),
+    "products": Family([
+        Case("attention's scores", _attention),
+        Case("Gram matrix", lambda x: x.flatten(2) @ x.flatten(2).mT),
+        Case("shared matrices", lambda x, w: torch.einsum("nchw,dc->ndhw", x, w), 16, ((8, 16),)),
     ]),
     "moving pixels": Family([
         *_wide_and_narrow("pad", lambda x: F.pad(x, (1, 2, 0, 3), value=0.5)),

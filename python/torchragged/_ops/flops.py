@@ -1,4 +1,4 @@
-"""Has `FlopCounterMode` count our convolutions as it counts torch's on each image alone.
+"""Has `FlopCounterMode` count our ops as it counts torch's on each image alone.
 
 It counts none of the dense operations that our other ops stand for. Importing it takes longer than
 importing this package, so the formulas are registered when the user's program imports it.
@@ -11,6 +11,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from torchragged._ops.products import multiplications
 
 _COUNTER = "torch.utils.flop_counter"
 
@@ -36,11 +39,20 @@ def _weight_grad(input: Shape, output_grad: Shape, *rest: Any, out_shape: Shape)
     return dense(*images, out_shape, *settings, out_val=(None, out_shape, None))
 
 
+def _products(*args: Any, out_val: Any) -> int:
+    a, b, a_sizes, b_sizes, _sizes, left, right, *_ = args
+    # The compiler asks too, for its estimates, with fake tensors that hold no sizes.
+    return (
+        2 * multiplications(a, b, a_sizes, b_sizes, left, right) if type(a_sizes) is Tensor else 0
+    )
+
+
 def _register(counter: ModuleType) -> None:
     ops = torch.ops.torchragged
     counter.register_flop_formula([ops.conv2d, ops.conv2d_avg_pool])(_forward)
     counter.register_flop_formula(ops.conv2d_input_grad)(_input_grad)
     counter.register_flop_formula(ops.conv2d_weight_grad)(_weight_grad)
+    counter.register_flop_formula(ops.item_products, get_raw=True)(_products)
 
 
 class _RegisterOnImport:

@@ -9,7 +9,14 @@ from torch import Tensor
 from torchragged._ops.linear import register_linear
 
 # In the order of `Interpolation` and `Border` in csrc/common/resample.h.
-INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic")
+INTERPOLATIONS = (
+    "nearest",
+    "nearest-exact",
+    "bilinear",
+    "bicubic",
+    "antialiased bilinear",
+    "antialiased bicubic",
+)
 BORDERS = ("constant", "reflect", "replicate", "circular")
 
 

@@ -11,12 +11,12 @@ from torchragged._overrides.arguments import (
     along_channel,
     batch_of,
     dense,
+    features,
     nchw,
     restored,
-    within_items,
 )
 from torchragged._overrides.registry import Function, named, override
-from torchragged._packed import Packed, as_channel, with_constant_length
+from torchragged._packed import Packed
 from torchragged._shape import shape as shapes
 from torchragged._subclass import unsupported
 
@@ -45,44 +45,14 @@ def channel_shuffle(func: Function, input: Any, groups: int) -> Tensor:
     return restored(shuffled.flatten(1), images)
 
 
-def _features(input: Any, length: int, what: str) -> tuple[Packed, int]:
-    """With the last axis as a channel, even a ragged one if it has this length in every item."""
-    packed = contents(batch_of(input, what))
-    axis = packed.shape.axis(-1)
-    if packed.shape.is_channel(axis):
-        return packed, axis
-    packed = within_items(packed, axis, what)
-    if not packed.shape.is_ragged(axis):
-        return as_channel(packed, axis), axis
-    message = (
-        f"{what} takes {length} features, but the last dimension of {{image}} is {{}} long, in a "
-        f"batch of shape {packed.describe()}"
-    )
-    return with_constant_length(packed, axis, length, message), axis
-
-
 @override(F.linear)
 def linear(func: Function, input: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if dense(bias, "linear") is not None and bias.dim() > 1:  # type: ignore[union-attr]
         unsupported("linear with a bias of several dimensions")
     if dense(weight, "linear").dim() not in (1, 2):
         raise RuntimeError(f"linear: the weight must have 1 or 2 dimensions, not {weight.dim()}")
-    packed, axis = _features(input, weight.shape[-1], "linear")
-    return wrap_results(func(packed.values, weight, bias), packed, (axis,))
-
-
-@override(*named("matmul __matmul__"))
-def matmul(func: Function, input: Any, other: Any) -> Tensor:
-    if not isinstance(other, Tensor):
-        return NotImplemented
-    if (
-        isinstance(input, RaggedBatch)
-        and not isinstance(other, RaggedBatch)
-        and other.dim() in (1, 2)
-    ):
-        packed, axis = _features(input, other.shape[0], "matmul")
-        return wrap_results(packed.values @ other, packed, (axis,))
-    return unsupported("matmul with anything but one matrix")
+    packed = features(contents(batch_of(input, "linear")), -1, weight.shape[-1], "linear")
+    return wrap_results(func(packed.values, weight, bias), packed, (packed.shape.rank - 1,))
 
 
 @override(F.one_hot)

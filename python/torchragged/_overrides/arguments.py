@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchragged._batch import RaggedBatch, contents, wrap
-from torchragged._packed import Packed, arranged, as_channel, loosened
+from torchragged._packed import Packed, arranged, as_channel, loosened, with_constant_length
 from torchragged._shape.arrangement import MERGE, SIDE
 from torchragged._shape.dim import Dim
 from torchragged._shape.geometry import Geometry
@@ -52,6 +52,22 @@ def along_channel(packed: Packed, dim: Any, what: str) -> tuple[Packed, int]:
     if packed.shape.is_ragged(axis):
         refuse(f"{what} along dimension {axis}, which is ragged", packed)
     return as_channel(packed, axis), axis
+
+
+def features(packed: Packed, dim: int, length: int, what: str) -> Packed:
+    """With a dimension as a channel, even a ragged one if it has this length in every item."""
+    axis = packed.shape.axis(dim)
+    if packed.shape.is_channel(axis):
+        return packed
+    packed = within_items(packed, axis, what)
+    if not packed.shape.is_ragged(axis):
+        return as_channel(packed, axis)
+    place = "the last dimension" if axis == packed.shape.rank - 1 else f"dimension {axis}"
+    message = (
+        f"{what} takes {length} features, but {place} of {{image}} is {{}} long, in a batch of "
+        f"shape {packed.describe()}"
+    )
+    return with_constant_length(packed, axis, length, message)
 
 
 def planes(value: Any, what: str, rank: int | None = None) -> Packed:

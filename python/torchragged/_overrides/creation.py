@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchragged import _compat
 from torchragged._batch import RaggedBatch, alias, contents, parts, result_of, wrap, wrap_like
 from torchragged._matching import broadcast
 from torchragged._overrides.arguments import (
@@ -206,6 +207,27 @@ def broadcast_tensors(func: Function, *tensors: Any) -> tuple[Tensor, ...]:
         unsupported("broadcast_tensors of a size")
     like, operands, _ = align_all(tensors, {}, "broadcast_tensors")
     return tuple([wrap(*like.like(alias(values))) for values in func(*operands)])
+
+
+@override(torch.meshgrid, _compat.meshgrid_of_list)
+def meshgrid(func: Function, *tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+    if indexing not in (None, "ij", "xy"):
+        raise RuntimeError(f"meshgrid: indexing must be 'xy' or 'ij', not {indexing!r}")
+    tensors = spread(tensors)
+    order = list(range(len(tensors)))
+    order = [*order[1::-1], *order[2:]] if indexing == "xy" else order
+    if has_dim(tensors):
+        unsupported("meshgrid of a size")
+    lines: list[Any] = []
+    for axis, tensor in zip(order, tensors):
+        line: Any = contents(tensor) if isinstance(tensor, RaggedBatch) else tensor
+        if (line.shape.rank if isinstance(line, Packed) else line.dim()) > 1:
+            raise RuntimeError("meshgrid: each tensor must have at most one dimension")
+        line = with_rank(line, 1) if isinstance(line, Packed) else line.reshape(-1)
+        for _ in order[axis + 1 :]:
+            line = unsqueeze(line, 1) if isinstance(line, Packed) else line.unsqueeze(1)
+        lines.append(line)
+    return broadcast_tensors(torch.broadcast_tensors, *lines)
 
 
 def _repeated(packed: Packed, axis: int, times: Any, inside: bool) -> Packed:

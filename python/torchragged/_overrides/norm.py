@@ -7,24 +7,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchragged import _dynamo
-from torchragged._batch import RaggedBatch, contents, wrap
+from torchragged._batch import RaggedBatch, contents, result_of, wrap
+from torchragged._matching import expand_rows
 from torchragged._ops.norm import normalize, update_running_stats
 from torchragged._ops.reduce import wide_type
-from torchragged._overrides import autocast
+from torchragged._overrides import autocast, image_reductions
 from torchragged._overrides.arguments import (
     along_channel,
     batch_of,
     convert,
     dense,
-    nchw,
+    features,
     refuse,
-    restored,
+    within_items,
 )
+from torchragged._overrides.pointwise import pointwise
 from torchragged._overrides.registry import Function, override
 from torchragged._packed import Packed, arranged, as_matrix, with_channels_of
-from torchragged._shape.arrangement import for_reducing
+from torchragged._shape.arrangement import KEEP, ROWS, for_reducing, requesting
 from torchragged._shape.dim import column_of, has_dim
-from torchragged._shape.shape import sides_outside
+from torchragged._shape.geometry import Geometry
+from torchragged._shape.shape import IMAGES, sides_in, sides_outside
 from torchragged._shape.tables import require, upload
 from torchragged._subclass import name_of
 
@@ -58,22 +61,41 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    images = nchw(input, "batch_norm")
-    values = images.values
-    if not training:
+    packed, axis = along_channel(contents(batch_of(input, "batch_norm")), 1, "batch_norm")
+    place, values = packed.shape.packed_axis(axis), packed.values
+    if values.dim() > 2:  # The other channel axes count as pixels.
+        spread = values.movedim(place, -1)
+        values = spread.flatten(0, -2)
+    if training:
+        if packed.shape.batch_axis() is None and packed.geometry.count > 1:
+            refuse("batch_norm in training without a batch axis", packed)
+        result = _train_batch_norm(values, running_mean, running_var, weight, bias, momentum, eps)
+    else:
         statistics = [dense(t, "batch_norm") for t in (running_mean, running_var, weight, bias)]
-        return restored(func(values, *statistics, False, momentum, eps), images)
-    if images.shape.batch_axis() is None and images.geometry.count > 1:
-        refuse("batch_norm in training without a batch axis", contents(input))
-    pixels = images.geometry.pixels
+        result = func(values, *statistics, False, momentum, eps)
+    if packed.values.dim() > 2:
+        result = result.view(spread.shape).movedim(-1, place).contiguous()
+    return wrap(*packed.like(result))
+
+
+def _train_batch_norm(
+    values: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any,
+    bias: Any,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    pixels = values.shape[0]
     _dynamo.assume(pixels > 1)
-    if pixels == 1:
+    if pixels <= 1:
         raise ValueError("batch_norm: expected more than 1 value per channel when training")
     # torch's kernel for [P, C] loses precision on the CPU, from about a million pixels.
     result, mean, variance = _normalize(values, weight, bias, None, values.shape[1], eps)
     if _tracks(running_mean, running_var, values):
         update_running_stats(running_mean, running_var, mean, variance, pixels, momentum)
-    return restored(result, images)
+    return result
 
 
 @override(torch.batch_norm_stats)
@@ -82,6 +104,18 @@ def sync_batch_norm(func: Function, *args: Any, **kwargs: Any) -> Tensor:
         "SyncBatchNorm cannot train on a RaggedBatch across processes. Use BatchNorm2d, which "
         "spans each process's real pixels, or GroupNorm"
     )
+
+
+def _samples(input: Any, what: str) -> tuple[Packed, Geometry]:
+    """[S, C, ...] with [P, C] values, and an image for each of its S samples."""
+    packed = contents(batch_of(input, what))
+    if packed.shape.axes == IMAGES.axes:
+        return packed, packed.geometry
+    packed = along_channel(packed, 1, what)[0]
+    for axis in range(2, packed.shape.rank):
+        packed = within_items(packed, axis, what)
+    packed = arranged(packed, requesting(packed.shape, KEEP, (1,), ROWS))
+    return packed, packed.geometry.lines(len(sides_in(packed.shape.axes[0])))
 
 
 @override(F.instance_norm)
@@ -96,26 +130,26 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    images = nchw(input, "instance_norm")
     if not use_input_stats:
         return batch_norm(F.batch_norm, input, running_mean, running_var, weight, bias, eps=eps)
-    values, geometry = images.values, images.geometry
+    packed, geometry = _samples(input, "instance_norm")
+    values = packed.values
     result, mean, variance = _normalize(values, weight, bias, geometry.sizes, values.shape[1], eps)
     if _tracks(running_mean, running_var, values):
         areas = geometry.areas().double().unsqueeze(1)
         unbiased = variance * upload(areas / (areas - 1).clamp(min=1), values.device)
         running_mean.lerp_(mean.mean(0).to(running_mean.dtype), momentum)
         running_var.lerp_(unbiased.mean(0).to(running_var.dtype), momentum)
-    return restored(result, images)
+    return wrap(*packed.like(result))
 
 
 def normalize_groups(
     input: RaggedBatch, groups: int, weight: Any, bias: Any, eps: float, activation: int = 0
 ) -> Tensor:
-    images = nchw(input, "group_norm")
-    values = autocast.for_op("group_norm", images.values)
-    result = _normalize(values, weight, bias, images.geometry.sizes, groups, eps, activation)[0]
-    return restored(result, images)
+    packed, geometry = _samples(input, "group_norm")
+    values = autocast.for_op("group_norm", packed.values)
+    result = _normalize(values, weight, bias, geometry.sizes, groups, eps, activation)[0]
+    return wrap(*packed.like(result))
 
 
 @override(F.group_norm, torch.group_norm)
@@ -131,23 +165,35 @@ def group_norm(
     return normalize_groups(input, num_groups, weight, bias, eps)
 
 
-def _norm_over_sides(
-    packed: Packed, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
-) -> Tensor:
-    what, rank = "layer_norm", packed.shape.rank
-    axes = tuple(range(rank - len(shape), rank))
-    if weight is not None or bias is not None or packed.shape.batch_axis() in axes:
-        refuse("layer_norm over a ragged dimension with a weight, or over the images", packed)
+def _root_mean_square_norm(packed: Packed, lines: Geometry, axes: list[int], eps: Any) -> Tensor:
+    wide = convert(packed.values, wide_type(packed.values.dtype))
+    eps = torch.finfo(wide.dtype).eps if eps is None else eps
+    scale = (image_reductions.mean(wide.square(), lines, axes, None) + eps).rsqrt()
+    return convert(wide * expand_rows(scale, lines), packed.values.dtype)
+
+
+def _norm_over_sides(what: str, packed: Packed, shape: Any, given: dict[str, Any]) -> Tensor:
+    """The weight and the bias have the sizes of `shape`, so they are batches too."""
+    axes = tuple(range(packed.shape.axis(-len(shape)), packed.shape.rank))
     for axis, size in zip(axes, shape):
-        own, given = packed.lengths(axis), column_of(size, packed.geometry.count, what)
+        packed = within_items(packed, axis, what)
+        own, asked = packed.lengths(axis), column_of(size, packed.geometry.count, what)
         message = f"{what}: the sizes of {{image}} do not match in dimension {axis}: {{}} and {{}}"
-        require(own == given, message, own, given)
+        require(own == asked, message, own, asked)
     packed = arranged(packed, for_reducing(packed.shape, axes))
-    values = autocast.for_op(what, packed.values)
-    groups = values.shape[1 : values.dim() - len(packed.shape.packed_axes(axes))].numel()
-    sizes = packed.geometry.lines(sides_outside(packed.shape, axes)).sizes
-    result = _normalize(as_matrix(values), None, None, sizes, groups, eps)[0]
-    return wrap(*packed.like(with_channels_of(result, values)))
+    lines = packed.geometry.lines(sides_outside(packed.shape, axes))
+    channels = packed.shape.packed_axes(axes)
+    values = autocast.for_op("layer_norm", packed.values)
+    if what == "rms_norm":
+        result = _root_mean_square_norm(packed.like(values), lines, channels, given.get("eps"))
+    else:
+        groups, eps = values.shape[1 : values.dim() - len(channels)].numel(), given.get("eps", 1e-5)
+        result = _normalize(as_matrix(values), None, None, lines.sizes, groups, eps)[0]
+    output: Tensor = wrap(*packed.like(with_channels_of(result, values)))
+    for name, apply in (("weight", torch.mul), ("bias", torch.add)):
+        if given.get(name) is not None:
+            output = pointwise(apply, output, given[name])
+    return output
 
 
 @override(F.layer_norm, F.rms_norm, torch.layer_norm, torch.rms_norm)
@@ -155,12 +201,14 @@ def layer_norm(
     func: Function, input: Any, normalized_shape: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     what, packed = name_of(func), contents(batch_of(input, name_of(func)))
-    if func is F.layer_norm and has_dim(normalized_shape):
-        packed.shape.axis(-len(normalized_shape))
-        return _norm_over_sides(packed, normalized_shape, *args, **kwargs)
-    for dim in range(-len(normalized_shape), 0):
-        packed = along_channel(packed, dim, what)[0]
+    if has_dim(normalized_shape):
+        names = ("weight", "eps") if what == "rms_norm" else ("weight", "bias", "eps")
+        return _norm_over_sides(
+            what, packed, normalized_shape, {**dict(zip(names, args)), **kwargs}
+        )
+    for dim, length in enumerate(normalized_shape, -len(normalized_shape)):
+        packed = features(packed, dim, length, what)
     for parameter in (*args, *kwargs.values()):
         dense(parameter, what)
     result = func(packed.values, normalized_shape, *args, **kwargs)
-    return wrap(result, packed.geometry, packed.shape.contiguous())
+    return result_of(Packed(result, packed.geometry, packed.shape.contiguous()))

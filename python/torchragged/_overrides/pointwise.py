@@ -48,7 +48,7 @@ _ARITHMETIC = """
     logical_not logical_or logical_xor logit lt masked_fill maximum minimum multiply nan_to_num
     ndtr ndtri ne neg negative nextafter not_equal polygamma positive pow rad2deg reciprocal
     remainder round rsqrt rsub sgn sign signbit sin sinc sinh sqrt square subtract tan true_divide
-    trunc xlog1py xlogy zeta
+    trunc xlog1py xlogy zeta complex conj_physical polar
 """
 _ACTIVATIONS = """
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6

@@ -79,8 +79,10 @@ def interpolate(
     antialias: bool = False,
 ) -> Tensor:
     what = "interpolate"
-    if antialias or mode not in _MODES:
-        unsupported("interpolate with antialias" if antialias else f"interpolate in mode {mode!r}")
+    if mode not in _MODES:
+        unsupported(f"interpolate in mode {mode!r}")
+    if antialias and mode not in ("bilinear", "bicubic"):
+        raise ValueError(f"interpolate: antialias has no meaning in mode {mode!r}")
     if (size is None) == (scale_factor is None):
         raise ValueError("interpolate: give either size or scale_factor")
     if align_corners is not None and mode not in ("bilinear", "bicubic"):
@@ -93,6 +95,7 @@ def interpolate(
     options: tuple[Any, ...] = ()
     if mode != "area":
         op, input = resample.resize, input.like(autocast.for_op(what, input.values))
+        mode = f"antialiased {mode}" if antialias else mode
         options = mode, bool(align_corners), None if recompute_scale_factor else scales
     if scales is None:
         return resized(input, *pair(size), what, op, *options)
@@ -105,7 +108,8 @@ def interpolate(
 @override(*_compat.RESIZERS, table=DIM_OVERRIDES)
 def resize_plain_tensor(func: Function, input: Tensor, size: Any, *options: Any) -> Tensor:
     align_corners = options[0] if len(options) == 2 else None
-    return interpolate(func, input, size, None, _compat.RESIZERS[func], align_corners)
+    kind, _, mode = _compat.RESIZERS[func].rpartition(" ")
+    return interpolate(func, input, size, None, mode, align_corners, None, kind == "antialiased")
 
 
 @override(*named("pixel_shuffle"))

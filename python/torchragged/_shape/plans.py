@@ -73,6 +73,14 @@ def box_plan(
     return _plan(_with_columns(box.numpy(), [width]), *placements)
 
 
+@host_op("(Tensor sizes) -> Tensor", lambda s: s.new_empty(s.shape[0], 3, s.shape[1]))
+def diagonal_plan(sizes: Tensor) -> Tensor:
+    """Takes the elements at which the last two sides agree."""
+    source, extents = _placement(sizes.numpy()), sizes.numpy()[:, :-1]
+    source[:, -2] += source[:, -1]
+    return _plan(extents, source[:, :-1], _placement(extents))
+
+
 def reversed_plan(plan: Tensor) -> Tensor:
     """Copies back."""
     extents, source, target = plan.unbind(1)
