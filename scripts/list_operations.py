@@ -19,7 +19,7 @@ FAMILIES = {
     "Along a dimension of constant length": "along_channels",
     "Views": "views reshape",
     "Indexing, joining and splitting": "indexing joining",
-    "Attention": "attention multihead",
+    "Attention": "attention multihead triangles",
     "Losses": "loss",
     "Pointwise": "pointwise",
     "Conversions": "conversions",

@@ -55,7 +55,12 @@ sdpa(p, shared, shared), sdpa(shared, p, p), sdpa(p[:, 0], p[:, 1], p[:, 1]), sd
 sdpa(*[p.view(n, -1, 2, 4, 4)] * 3, x.new_ones(h * w // 4, 1, 4, 4).cumsum(0).cumsum(3).sin()), sdpa(p.view(n, -1, 2, 4, 4), own[:, None], own[:, None])
 sdpa(p.view(n, -1, 2, 4, 4), m[:, None], z[:, None]), sdpa(*[t.unflatten(2, (2, 4))] * 3)
 """
-LINES = "".join(part.rstrip() for part in (LAYOUTS, OPTIONS, MASKS, WINDOWS)).splitlines()[1:]
+BETWEEN_CHANNELS = """
+sdpa(q.mT, k.mT, v.mT), sdpa(q.mT, k.mT, z.mT, scale=0.2, is_causal=True), sdpa(q.mT, k.mT, v.mT, shared > 0.3), sdpa(own, shared, v.mT, shared[:, :, :3])
+"""
+LINES = "".join(
+    part.rstrip() for part in (LAYOUTS, OPTIONS, MASKS, WINDOWS, BETWEEN_CHANNELS)
+).splitlines()[1:]
 
 _PRELUDE = """
   n, c, h, w = x.shape
@@ -70,9 +75,18 @@ _WINDOWS = """  p = x.permute(0, 2, 3, 1).view(n, h // 2, 2, w // 2, 2, c).trans
 def as_function(line):
     """A real function, as `torch.compile` cannot look into `eval`."""
     names = {"F": F, "torch": torch, "sdpa": F.scaled_dot_product_attention}
+    names["causal"] = torch.nn.Transformer.generate_square_subsequent_mask
     windows = _WINDOWS if "p" in compile(line, "line", "eval").co_names else ""
     exec(f"def function(layer, x, y, own, shared):{_PRELUDE}{windows}  return {line}", names)
     return names["function"]
+
+
+def lively(layer):
+    """With no parameter left at 0 or 1, where it would hide a mistake."""
+    with torch.no_grad():
+        for parameter in layer.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return layer
 
 
 def leaves(tree):
@@ -103,8 +117,7 @@ def check(function, layer=None, sizes=SIZES, device="cpu", dtype=torch.float64, 
     layer = torch.nn.Identity() if layer is None else layer.to(device, dtype)
     twin = copy.deepcopy(layer).to("cpu", torch.float64)
     ours = [x.to(device, dtype) for x in (*map(RaggedBatch.from_images, images), own, shared)]
-    with torch.device(device) if device != "cpu" else torch.enable_grad():
-        outputs = leaves(function(layer, *ours))
+    outputs = leaves(function(layer, *ours))
     results, losses = [items_of(output, count) for output in outputs], [0, 0]
     for index, (x, y) in enumerate(zip(*images)):
         expected = leaves(reference(twin, x[None], y[None], own[index, None], shared))

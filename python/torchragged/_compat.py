@@ -86,6 +86,9 @@ traced_assert = find("_assert")
 # What `torch.meshgrid` calls, without asking first, if its tensors come in a list.
 meshgrid_of_list = find("_VF.meshgrid")
 
+# What nn.TransformerEncoder asks of a padding mask, to choose its path.
+mask_suits_nested_tensors = find("_nested_tensor_from_mask_left_aligned")
+
 # What F.interpolate and F.adaptive_avg_pool2d call. Only these look for an override in a size.
 RESIZERS = {
     find(f"_C._nn.{name}"): mode

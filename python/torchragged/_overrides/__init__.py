@@ -15,6 +15,7 @@ from torchragged._overrides import (  # noqa: F401
     indexing,
     joining,
     loss,
+    multihead,
     norm,
     pad,
     pointwise,
@@ -24,5 +25,6 @@ from torchragged._overrides import (  # noqa: F401
     resample,
     reshape,
     sizes,
+    triangles,
     views,
 )

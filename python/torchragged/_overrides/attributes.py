@@ -10,7 +10,7 @@ from torchragged._batch import RaggedBatch
 from torchragged._overrides.registry import Function, getters, methods, named, override
 from torchragged._shape.dim import Dim, refuse_one_number, size_of, sizes_of
 from torchragged._shape.shape import is_image_like
-from torchragged._subclass import DIM_OVERRIDES, name_of, plain
+from torchragged._subclass import DIM_OVERRIDES, name_of, plain, unsupported
 
 # Facts that are the same for a batch, or a Dim, and for the tensor under it.
 _PROPERTIES = """
@@ -61,6 +61,26 @@ def size(func: Function, input: RaggedBatch, dim: int | None = None) -> Any:
 @override(*getters("ndim"), *methods("dim ndimension"))
 def rank(func: Function, input: RaggedBatch) -> int:
     return input._shape.rank
+
+
+@override(Tensor.__bool__)
+def truth(func: Function, input: RaggedBatch) -> bool:
+    """Of one number for each image, as `(mask == causal).all()` gives, if they all agree."""
+    _dynamo.break_graph("a branch on values")
+    values, geometry = plain(input), input._geometry
+    if (
+        input._shape.batch_axis() is not None
+        or input._shape.fixed
+        or values.numel() != geometry.count
+    ):
+        unsupported("__bool__")
+    truths = [bool(value) for value in values.flatten().tolist()]
+    if any(truths) and not all(truths):
+        unsupported(
+            f"a condition that holds for image {truths.index(True)} but not for image "
+            f"{truths.index(False)}"
+        )
+    return truths[0]
 
 
 @override(Tensor.__len__)

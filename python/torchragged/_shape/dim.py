@@ -61,6 +61,12 @@ class Size(tuple[Any, ...]):
         item = tuple.__getitem__(self, index)
         return Size(item) if isinstance(index, slice) else item
 
+    def __eq__(self, other: object) -> bool:
+        # A tuple compares its entries first, and images may disagree about those.
+        return isinstance(other, tuple) and len(self) == len(other) and tuple.__eq__(self, other)
+
+    __hash__ = tuple.__hash__
+
     def numel(self) -> Any:
         return math.prod(self)
 

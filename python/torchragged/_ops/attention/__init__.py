@@ -5,77 +5,86 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchragged._ops.attention import cpu, explicit
-from torchragged._ops.attention.problem import Problem, accumulator
+from torchragged._ops.attention import cpu, cuda, explicit
+from torchragged._ops.attention.problem import Kept, Kernel, Problem
 from torchragged._ops.registration import Gradients, Saved, register
 
-_EXPLICIT, _CPU = range(2)
 _PROBLEM = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor lengths, Tensor? seed, "
     "float scale, float dropout, bool causal"
 )
+_KEPT = "Tensor kernel, Tensor normalizers, Tensor host_states, Tensor device_state"
 
 
 def _problem(arguments: Saved) -> Problem:
     """The fused kernels take any strides but the last."""
-    operands = [x if x.stride(2) == 1 else x.contiguous() for x in arguments[:3]]
+    operands = [x if x.stride(2) == 1 else x.new_empty(x.shape).copy_(x) for x in arguments[:3]]
     return Problem(*operands, *arguments[3:])
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _kernel_for(problem: Problem) -> Kernel:
+    if problem.query.numel() and problem.value.numel():
+        if problem.query.is_cuda:
+            return cuda.kernel_for(problem)
+        if problem.query.is_cpu and cpu.takes(problem):
+            return Kernel.CPU
+    return Kernel.EXPLICIT
+
+
+def _forward(training: bool, *arguments: Any) -> tuple[Tensor, ...]:
     problem = _problem(arguments)
-    query = problem.query
-    normalizers = query.new_zeros(query.shape[:2], dtype=accumulator(query.dtype))
-    if query.is_cpu and cpu.takes(problem):
-        return cpu.forward(problem, normalizers), normalizers, torch.tensor(_CPU, device="cpu")
-    return explicit.forward(problem), normalizers, torch.tensor(_EXPLICIT, device="cpu")
+    kernel, kept = _kernel_for(problem), Kept.blank(problem.query, problem.lengths, training)
+    # A program that was exported without gradients may be asked for them after all.
+    kept.kernel.fill_(kernel if training else Kernel.EXPLICIT)
+    if kernel == Kernel.EXPLICIT:
+        return explicit.forward(problem), *kept
+    if kernel == Kernel.CPU:
+        return cpu.forward(problem, kept if training else None), *kept
+    return cuda.forward(problem, kernel, kept if training else None), *kept
 
 
-def _backward(
-    grad: Tensor, output: Tensor, normalizers: Tensor, kernel: Tensor, for_mask: bool, *rest: Any
-) -> list[Tensor]:
-    problem = _problem(rest)
-    if for_mask or int(kernel) == _EXPLICIT:
+def _backward(grad: Tensor, for_mask: bool, output: Tensor, *rest: Any) -> list[Tensor]:
+    kept, problem = Kept(*rest[:4]), _problem(rest[4:])
+    kernel = Kernel(int(kept.kernel))
+    if kernel == Kernel.EXPLICIT or (kernel == Kernel.CPU and for_mask):
         return explicit.backward(problem, grad, for_mask)
-    return cpu.backward(problem, grad, output, normalizers)
+    if kernel == Kernel.CPU:
+        return cpu.backward(problem, grad, output, kept)
+    return cuda.backward(problem, kernel, grad, output, kept, for_mask)
 
 
-def _fake(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return (
-        query.new_empty(*query.shape[:2], value.shape[2]),
-        query.new_empty(query.shape[:2], dtype=accumulator(query.dtype)),
-        torch.empty((), dtype=torch.int64, device="cpu"),
-    )
+def _fake(training: bool, *arguments: Any) -> tuple[Tensor, ...]:
+    query, _, value, _, lengths, *_ = arguments
+    return query.new_empty(*query.shape[:2], value.shape[2]), *Kept.blank(query, lengths, training)
 
 
-def _fake_gradients(*arguments: Any) -> list[Tensor]:
-    for_mask, *operands = arguments[4:9]
-    return [operand.new_empty(operand.shape) for operand in operands[: 3 + for_mask]]
+def _fake_gradients(grad: Tensor, for_mask: bool, output: Tensor, *rest: Any) -> list[Tensor]:
+    return [operand.new_empty(operand.shape) for operand in rest[4 : 7 + for_mask]]
 
 
 def _save(ctx: Any, inputs: Saved, outputs: tuple[Tensor, ...]) -> None:
-    ctx.settings = inputs[6:]
+    ctx.settings = inputs[7:]
     ctx.mark_non_differentiable(*outputs[1:])
-    ctx.save_for_backward(*outputs, *inputs[:6])
+    ctx.save_for_backward(*outputs, *inputs[1:7])
 
 
 def _gradients(ctx: Any, saved: Saved, grad: Tensor, *_: Any) -> Gradients:
-    arguments = *saved[3:], *ctx.settings
-    for_mask = saved[6] is not None and ctx.needs_input_grad[3]
-    if torch.is_grad_enabled():
-        return tuple(explicit.backward(Problem(*arguments), grad, for_mask))
-    return tuple(_attention_grad(grad, *saved[:3], for_mask, *arguments))
+    kept, problem = Kept(*saved[1:5]), Problem(*saved[5:], *ctx.settings)
+    for_mask = problem.mask is not None and ctx.needs_input_grad[4]
+    # Only the kernel that dropped weights knows which, and that has no second derivative.
+    if torch.is_grad_enabled() and (problem.dropout == 0 or int(kept.kernel) == Kernel.EXPLICIT):
+        return None, *explicit.backward(problem, grad, for_mask)
+    return None, *_attention_grad(grad, for_mask, saved[0], *kept, *problem)
 
 
 torch.library.define(
     "torchragged::attention",
-    f"({_PROBLEM}) -> (Tensor, Tensor, Tensor)",
+    f"(bool training, {_PROBLEM}) -> (Tensor output, {_KEPT})",
     tags=[torch.Tag.nondeterministic_seeded],
 )
 torch.library.define(
     "torchragged::attention_grad",
-    "(Tensor grad, Tensor output, Tensor normalizers, Tensor kernel, bool for_mask, "
-    f"{_PROBLEM}) -> Tensor[]",
+    f"(Tensor grad, bool for_mask, Tensor output, {_KEPT}, {_PROBLEM}) -> Tensor[]",
 )
 torch.library.impl("torchragged::attention", "default", _forward)
 torch.library.impl("torchragged::attention_grad", "default", _backward)
@@ -99,5 +108,7 @@ def attend(
     two sides of its mask, each of which may also be 1. The mask is [rows, heads or 1], and is
     boolean or added to the scores. Keys and values may have a divisor of the queries' heads.
     """
+    operands = query, key, value, mask
     seed = torch.randint(2**62, (), device="cpu") if dropout > 0 else None
-    return _attention(query, key, value, mask, lengths, seed, scale, dropout, causal)[0]
+    learns = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
+    return _attention(learns or dropout > 0, *operands, lengths, seed, scale, dropout, causal)[0]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchragged._ops.attention.problem import Problem, Run, as_bias
+from torchragged._ops.attention.problem import Kept, Problem, Run, as_bias
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -23,7 +23,7 @@ def _bias(problem: Problem, run: Run) -> Tensor | None:
     return bias.to(torch.promote_types(bias.dtype, problem.query.dtype)).contiguous()
 
 
-def forward(problem: Problem, normalizers: Tensor) -> Tensor:
+def forward(problem: Problem, kept: Kept | None) -> Tensor:
     output = problem.blank(problem.query, *problem.query.shape)
     for run in problem.runs():
         mixed, own = _forward(
@@ -34,18 +34,19 @@ def forward(problem: Problem, normalizers: Tensor) -> Tensor:
             scale=problem.scale,
         )
         run.of_queries(output).copy_(mixed)
-        run.of_queries(normalizers).copy_(own)
+        if kept is not None:
+            run.of_queries(kept.normalizers.T).copy_(own)
     return output
 
 
-def backward(problem: Problem, grad: Tensor, output: Tensor, normalizers: Tensor) -> list[Tensor]:
+def backward(problem: Problem, grad: Tensor, output: Tensor, kept: Kept) -> list[Tensor]:
     grads = [problem.blank(operand, *operand.shape) for operand in problem[:3]]
     for run in problem.runs():
         query_grad, key_grad, value_grad = _backward(
             run.of_queries(grad),
             *problem.dense(run),
             run.of_queries(output),
-            run.of_queries(normalizers),
+            run.of_queries(kept.normalizers.T),
             0.0,
             problem.causal,
             attn_mask=_bias(problem, run),

@@ -2,10 +2,40 @@
 
 import itertools
 from collections.abc import Iterator
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+MAX_SEGMENTS = 2**16 - 1  # In one call: a side of a CUDA grid.
+
+
+class Kernel(IntEnum):
+    EXPLICIT = 0
+    CPU = 1
+    FLASH = 2
+    EFFICIENT = 3
+    EFFICIENT_BY_RUNS = 4
+
+
+class Kept(NamedTuple):
+    """What a forward pass leaves for its backward pass, in shapes that suit every kernel."""
+
+    kernel: Tensor
+    normalizers: Tensor  # [heads, rows]: the logarithm of each softmax's denominator.
+    host_states: Tensor  # The seed and offset of each call's dropout.
+    device_state: Tensor  # The same from flash attention, which keeps them on the device.
+
+    @staticmethod
+    def blank(query: Tensor, lengths: Tensor, training: bool) -> "Kept":
+        rows, heads = query.shape[0] if training else 0, query.shape[1]
+        return Kept(
+            lengths.new_empty(()),
+            query.new_zeros(heads, rows, dtype=accumulator(query.dtype)),
+            lengths.new_zeros(lengths.shape[0], 2),
+            query.new_zeros(2, dtype=torch.int64),
+        )
 
 
 class Run(NamedTuple):
@@ -45,13 +75,13 @@ class Problem(NamedTuple):
         """Those that have both queries and keys."""
         starts = [0, 0, 0]
         for (queries, keys, *sides), equal in itertools.groupby(self.lengths.tolist()):
-            count = len(list(equal))
             sizes = queries, keys, sides[0] * sides[1]
-            stops = [start + count * size for start, size in zip(starts, sizes)]
-            if queries and keys:
-                own = [slice(start, stop) for start, stop in zip(starts, stops)]
-                yield Run(count, own[0], own[1], own[2], (sides[0], sides[1]))
-            starts = stops
+            while count := len(list(itertools.islice(equal, MAX_SEGMENTS))):
+                stops = [start + count * size for start, size in zip(starts, sizes)]
+                if queries and keys:
+                    own = [slice(start, stop) for start, stop in zip(starts, stops)]
+                    yield Run(count, own[0], own[1], own[2], (sides[0], sides[1]))
+                starts = stops
 
     def has_empty_segments(self) -> bool:
         return not self.lengths.numpy()[:, :2].all()
