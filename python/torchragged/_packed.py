@@ -106,8 +106,12 @@ def arranged(packed: Packed, requests: str, copy: bool = False) -> Packed:
         return packed
     if target.squeezed:
         lengths = source.product(target.squeezed)
-        message = f"a dimension of {packed.describe()} must be 1, but is {{}} in {{image}}"
-        require(lengths == 1, f"{message}. {_ALONE}", lengths, error="NotImplementedError")
+
+        def message() -> str:
+            problem = f"a dimension of {packed.describe()} must be 1"
+            return f"{problem}, but is {{}} in {{image}}. {_ALONE}"
+
+        require(lengths == 1, message, lengths, error="NotImplementedError")
     moves, regroups = arrange.moved_atoms(target, shape, channels, source.ones)
     geometry = _grouped(packed, target, same_rows=not regroups)
     sizes = [static_size(group, shape, values.shape) for group in target.channels]

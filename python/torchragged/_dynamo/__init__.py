@@ -101,6 +101,14 @@ def assume(condition: bool) -> None:
         torch._check(condition)
 
 
+def as_text(size: int, symbol: str = "?") -> str:
+    """A size for a message. Formatting a symbolic one would tie the graph to its value."""
+    tracing = torch.compiler.is_dynamo_compiling()
+    if tracing and not torch.fx.experimental.symbolic_shapes.has_static_value(size):
+        return symbol
+    return f"{size}"
+
+
 def keep_in_graph(passed: Tensor) -> None:
     """Keeps a check, whose result nothing reads, from being dropped as dead code."""
     if torch.compiler.is_dynamo_compiling():

@@ -14,7 +14,7 @@ from torchragged._batch import RaggedBatch, contents
 from torchragged._matching import are_alike, broadcast, constant_rows, expand_rows
 from torchragged._overrides.promotion import dim_rows
 from torchragged._packed import Packed, from_plain, loosened, with_rank
-from torchragged._shape.dim import Dim
+from torchragged._shape.dim import Dim, show_sizes
 from torchragged._shape.shape import holds_windows
 from torchragged._shape.tables import require
 
@@ -69,9 +69,9 @@ def _varying(given: Tensor, batches: list[Packed], what: str) -> Packed | None:
         if ragged and size != 1 and axis != batch:
             lengths, varies = ragged[0].lengths(axis), True
             message = (
-                f"{what}: a plain tensor of shape {list(given.shape)} does not broadcast with a "
-                f"RaggedBatch of shape {ragged[0].describe()}, as dimension {axis} of {{image}} is "
-                "{} long. Make a RaggedBatch of it, or use torchragged.per_image(fn)"
+                f"{what}: a plain tensor of shape {show_sizes(given.shape)} does not broadcast "
+                f"with a RaggedBatch of shape {ragged[0].describe()}, as dimension {axis} of "
+                "{image} is {} long. Make a RaggedBatch of it, or use torchragged.per_image(fn)"
             )
             require(lengths == size, message, lengths)
     if not varies:

@@ -31,6 +31,7 @@ from torchragged._shape.dim import (
     has_dim,
     is_inferred,
     make_dim,
+    show_sizes,
     table,
 )
 from torchragged._shape.geometry import Geometry
@@ -48,10 +49,6 @@ from torchragged._shape.shape import (
 from torchragged._shape.sharing import places_after_view
 from torchragged._shape.tables import common_value, require
 from torchragged._subclass import DIM_OVERRIDES, name_of, unsupported
-
-
-def _request(sizes: Sequence[Any]) -> str:
-    return f"[{', '.join(['Dim' if isinstance(size, Dim) else f'{size}' for size in sizes])}]"
 
 
 def _product(sizes: Sequence[Any], count: int) -> Tensor:
@@ -114,9 +111,12 @@ def _check_total(packed: Packed, sizes: Sequence[Any]) -> None:
     asked, totals = _product(sizes, packed.geometry.count), _totals(packed)
     if any(is_inferred(size) for size in sizes):
         asked = asked * _quotient(packed, sizes)
-    message = f"a batch of shape {packed.describe()} cannot be viewed as {_request(sizes)}"
-    detail = "for {image} the sizes do not match, with {} elements and {}"
-    require(asked == totals, f"{message}: {detail}", totals, asked)
+
+    def message() -> str:
+        problem = f"a batch of shape {packed.describe()} cannot be viewed as {show_sizes(sizes)}"
+        return problem + ": for {image} the sizes do not match, with {} elements and {}"
+
+    require(asked == totals, message, totals, asked)
 
 
 def _geometry(packed: Packed, sizes: Sequence[Any], plan: rules.Reshaping) -> Geometry:
@@ -155,7 +155,7 @@ def _plan(packed: Packed, sizes: list[Any]) -> tuple[Packed, list[Any], Any]:
         packed.shape, packed.channels(), packed.geometry.count, _pattern(packed, sizes)
     )
     if isinstance(plan, rules.Refusal):
-        refuse(f"a view as {_request(sizes)}, where {plan.reason}", packed)
+        refuse(f"a view as {show_sizes(sizes)}, where {plan.reason}", packed)
     if isinstance(plan, rules.Undecided):
         inferred = _inferred(packed, sizes, plan)
         return _plan(packed, [inferred if is_inferred(size) else size for size in sizes])
@@ -181,7 +181,7 @@ def _around_batch(packed: Packed, sizes: list[Any], must_view: bool) -> Packed:
                 return with_batch_at(result, place)
             atoms = BATCH + unnamed(result.shape.axes[place])
             return result.view(result.values, respelled(result.shape, place, atoms))
-    return refuse(f"a view as {_request(sizes)}, which would mix the images", packed)
+    return refuse(f"a view as {show_sizes(sizes)}, which would mix the images", packed)
 
 
 def reshaped(source: Packed, asked: Sequence[Any], must_view: bool) -> Packed | Tensor:
@@ -192,7 +192,7 @@ def reshaped(source: Packed, asked: Sequence[Any], must_view: bool) -> Packed | 
     if len([size for size in sizes if is_inferred(size)]) > 1:
         raise RuntimeError("only one dimension can be inferred")
     if any(not isinstance(size, Dim) and size < -1 for size in sizes):
-        raise RuntimeError(f"invalid shape {_request(sizes)}")
+        raise RuntimeError(f"invalid shape {show_sizes(sizes)}")
     packed, sizes, plan = _plan(source, _unfolding(source, sizes))
     if isinstance(plan, rules.BatchInside):
         return _around_batch(packed, sizes, must_view)
@@ -248,7 +248,7 @@ def _from_rows(rows: Tensor, sizes: list[Any], must_view: bool) -> Tensor:
     batch = rules.batch_entry(tuple(rows.shape[:-1]), sizes[: dims[0]], count)
     if batch is None:
         unsupported(
-            f"a view of a plain {list(rows.shape)} as {_request(sizes)}, for {count} images,"
+            f"a view of a plain {list(rows.shape)} as {show_sizes(sizes)}, for {count} images,"
         )
     before, first = sizes[:batch], sizes[batch]
     if is_inferred(first):
@@ -277,7 +277,7 @@ def _from_rows(rows: Tensor, sizes: list[Any], must_view: bool) -> Tensor:
     _dynamo.assume(each == total)
     if each != total:
         raise RuntimeError(
-            f"a plain tensor of shape {list(rows.shape)} cannot be viewed as {_request(sizes)}, "
+            f"a plain tensor of shape {list(rows.shape)} cannot be viewed as {show_sizes(sizes)}, "
             f"whose images hold {total * math.prod(before)} elements"
         )
     values = how(rows, (*before, geometry.pixels, *after)).movedim(len(before), 0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torchragged import _compat
+from torchragged import _compat, _dynamo
 from torchragged._shape.geometry import Geometry
 from torchragged._shape.shape import BATCH, SIDES, Shape, channels_in, sides_in, static_size
 from torchragged._shape.tables import check_equal
@@ -117,6 +117,11 @@ def sizes_of(geometry: Geometry, shape: Shape, packed: Sequence[int]) -> tuple[A
 def sides(geometry: Geometry) -> tuple[Dim, Dim]:
     height, width = [make_dim(geometry.product(side), (), (geometry, side)) for side in "01"]
     return height, width
+
+
+def show_sizes(sizes: Sequence[Any]) -> str:
+    shown = ["Dim" if isinstance(size, Dim) else _dynamo.as_text(size) for size in sizes]
+    return f"[{', '.join(shown)}]"
 
 
 def has_dim(values: Sequence[Any]) -> bool:

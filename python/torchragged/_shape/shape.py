@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
+from torchragged._dynamo import as_text
 from torchragged._subclass import unsupported
 
 BATCH = "N"
@@ -392,5 +393,6 @@ def describe(shape: Shape, channels: Sequence[int], count: int) -> str:
     for axis, atoms in enumerate(shape.axes):
         size = static_size(atoms, shape, channels) * (count if BATCH in atoms else 1)
         sides = [names[in_order.index(side)] for side in shape.ragged_sides(axis)]
-        parts.append("*".join(sides if sides and size == 1 else [f"{size}", *sides]))
+        number = as_text(size, "N" if atoms == BATCH else "?")
+        parts.append("*".join(sides if sides and number == "1" else [number, *sides]))
     return f"[{', '.join(parts)}]"

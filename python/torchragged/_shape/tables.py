@@ -156,10 +156,14 @@ def _all_hold(holds: Tensor, numbers: Sequence[Tensor], message: str, error: str
     return passed()
 
 
-def require(holds: Tensor, message: str, *numbers: Tensor, error: str = "RuntimeError") -> None:
+def require(
+    holds: Tensor, message: str | Callable[[], str], *numbers: Tensor, error: str = "RuntimeError"
+) -> None:
     """Raises unless it holds for every image. The message gets the first other one's name at
-    "{image}" and its `numbers` at each "{}"."""
-    _dynamo.keep_in_graph(_all_hold(holds, list(numbers), message, error))
+    "{image}" and its `numbers` at each "{}". One that takes time to write may be a function."""
+    if is_dynamo_compiling() or not holds.numpy().all():
+        text = message if isinstance(message, str) else message()
+        _dynamo.keep_in_graph(_all_hold(holds, list(numbers), text, error))
 
 
 @_dynamo.constant_while_tracing
