@@ -15,11 +15,11 @@ def test_where_n_equals_another_size(line, count):
     check_idiom(line, [*SIZES, (4, 4)][-count:])
 
 
-# One line of each kind, and the rest in the long run.
+# Heads, a class token and windows, and the rest in the long run.
 @pytest.mark.parametrize(
     "line",
     [
-        pytest.param(line, marks=[] if number % 11 == 3 else pytest.mark.slow)
+        pytest.param(line, marks=[] if number in (3, 9, 29) else pytest.mark.slow)
         for number, line in enumerate(LINES)
     ],
 )
@@ -31,6 +31,7 @@ def test_compiled_as_one_graph_for_any_sizes(line):
         compiled.append(torch.compile(function, backend=counter, fullgraph=True))
         return compiled[0]
 
+    check_idiom(line)  # einops fills a cache, on which Dynamo guards.
     check_idiom(line, run=run)
     check_idiom(line, [(8, 4), (4, 4), (2, 6), (6, 10), (4, 2)], run=run)
     assert counter.frame_count == 1
