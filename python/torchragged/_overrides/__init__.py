@@ -25,6 +25,7 @@ from torchragged._overrides import (  # noqa: F401
     resample,
     reshape,
     sizes,
+    token_layers,
     triangles,
     views,
 )

@@ -13,6 +13,7 @@ from torchragged._ops.reduce import global_avg_pool
 from torchragged._overrides import autocast
 from torchragged._overrides.arguments import dense, nchw, pair, stacks
 from torchragged._overrides.registry import Function, override
+from torchragged._overrides.windows import dense_on_windows
 from torchragged._packed import Packed, as_matrix, region
 from torchragged._shape.dim import has_dim, refuse_one_number, table
 from torchragged._shape.geometry import Geometry, window_rule
@@ -129,6 +130,7 @@ def _needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
 
 
 @override(torch.conv2d)
+@dense_on_windows
 def conv2d(
     func: Function,
     input: Any,
@@ -161,6 +163,7 @@ def _trim(batch: RaggedBatch, amounts: Tensor, most: list[int]) -> Tensor:
 
 
 @override(torch.conv_transpose2d)
+@dense_on_windows
 def conv_transpose2d(
     func: Function,
     input: Any,

@@ -12,6 +12,7 @@ from torchragged._ops.reduce import global_avg_pool, image_max
 from torchragged._overrides.arguments import pair, planes
 from torchragged._overrides.registry import Function, override
 from torchragged._overrides.resample import resized
+from torchragged._overrides.windows import dense_on_windows
 from torchragged._packed import Packed, as_matrix, from_uniform, with_channels_of
 from torchragged._shape.dim import has_dim, sides, source_geometry, table
 from torchragged._shape.geometry import Geometry, window_rule
@@ -86,6 +87,7 @@ def _global_max(input: Packed) -> Tensor:
 
 
 @override(F.max_pool2d, torch.max_pool2d)
+@dense_on_windows
 def max_pool2d(
     func: Function,
     input: Any,
@@ -109,6 +111,7 @@ def max_pool2d(
 
 
 @override(F.avg_pool2d)
+@dense_on_windows
 def avg_pool2d(
     func: Function,
     input: Any,
@@ -144,11 +147,13 @@ def _adaptive(input: Any, size: Any, average: bool) -> Tensor:
 
 
 @override(F.adaptive_avg_pool2d)
+@dense_on_windows
 def adaptive_avg_pool2d(func: Function, input: Any, output_size: Any) -> Tensor:
     return _adaptive(input, output_size, average=True)
 
 
 @override(F.adaptive_max_pool2d)
+@dense_on_windows
 def adaptive_max_pool2d(
     func: Function, input: Any, output_size: Any, return_indices: bool = False
 ) -> Tensor:

@@ -17,6 +17,7 @@ from torchragged._overrides.arguments import (
     restored,
 )
 from torchragged._overrides.registry import Function, named, override
+from torchragged._overrides.windows import dense_on_windows
 from torchragged._packed import (
     Packed,
     as_matrix,
@@ -68,6 +69,7 @@ def resized(
 
 @override(F.interpolate)
 @override(F.interpolate, table=DIM_OVERRIDES)
+@dense_on_windows
 def interpolate(
     func: Function,
     input: Any,
@@ -113,6 +115,7 @@ def resize_plain_tensor(func: Function, input: Tensor, size: Any, *options: Any)
 
 
 @override(*named("pixel_shuffle"))
+@dense_on_windows
 def pixel_shuffle(func: Function, input: Any, upscale_factor: int) -> Tensor:
     images = nchw(input, "pixel_shuffle")
     values, source = images.values, images.geometry
@@ -122,6 +125,7 @@ def pixel_shuffle(func: Function, input: Any, upscale_factor: int) -> Tensor:
 
 
 @override(*named("pixel_unshuffle"))
+@dense_on_windows
 def pixel_unshuffle(func: Function, input: Any, downscale_factor: int) -> Tensor:
     images = nchw(input, "pixel_unshuffle")
     values, source = images.values, images.geometry

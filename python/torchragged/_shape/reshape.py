@@ -16,6 +16,7 @@ from torchragged._shape.shape import (
     SIDES,
     Shape,
     check_side_count,
+    is_image_like,
     rule,
     spelled,
 )
@@ -166,6 +167,8 @@ def _folds_into_plain(shape: Shape, middle: list[Piece], others: list[Piece], ra
         return False
     if any(atom in SIDES for atom in atoms[: atoms.index(BATCH)]):
         return False  # [L, N, C], whose dense order takes the items in turn.
+    if rank > 2 and not is_image_like(shape):
+        return False  # Windows, which go on to meet others of their kind.
     return rank == 1 or atoms != shape.axes[middle[0].axis] or (rank == 2 and shape.rank != 2)
 
 

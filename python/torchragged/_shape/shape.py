@@ -173,6 +173,13 @@ def holds_windows(shape: Shape) -> bool:
 
 
 @rule
+def is_ragged_only_in_front(shape: Shape) -> bool:
+    """Whether dimension 0 is ragged and has any batch axis in it, so that the rest is dense."""
+    rest = [shape.is_ragged(axis) or BATCH in shape.axes[axis] for axis in range(1, shape.rank)]
+    return shape.rank > 1 and shape.is_ragged(0) and not any(rest)
+
+
+@rule
 def image_shape(before: int, after: int = 0, flat: bool = False) -> Shape:
     """[N, ..., H, W, ...] with so many channel axes on either side. A `flat` one has one axis for
     the last of those before, H and W."""

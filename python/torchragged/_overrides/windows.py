@@ -1,0 +1,38 @@
+"""Layers on windows: samples of one size, of which each image has its own number."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from torchragged._batch import RaggedBatch, contents, wrap
+from torchragged._overrides.registry import Function
+from torchragged._packed import Packed, arranged
+from torchragged._shape import shape as shapes
+from torchragged._shape.arrangement import MERGE, ROWS
+from torchragged._subclass import Handler, Subclass
+
+
+def _is_dense(arguments: Any) -> bool:
+    return not any(
+        isinstance(x, Subclass) or (isinstance(x, (tuple, list)) and not _is_dense(x))
+        for x in arguments
+    )
+
+
+def dense_on_windows(handler: Handler) -> Handler:
+    """For a function that treats dimension 0 as samples. Where only that is ragged, torch's own
+    runs on all windows at once."""
+
+    @functools.wraps(handler)
+    def either(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
+        windows = type(input) is RaggedBatch and shapes.is_ragged_only_in_front(input._shape)
+        if not windows or not _is_dense([*args, *kwargs.values()]):
+            return handler(func, input, *args, **kwargs)
+        packed = contents(input)
+        packed = arranged(packed, ROWS + MERGE * (packed.shape.rank - 1))
+        result: Tensor = func(packed.values, *args, **kwargs)
+        shape = shapes.spelled([packed.shape.axes[0], *"." * (result.dim() - 1)], packed.shape.fixed)
+        return wrap(*Packed(result.contiguous(), packed.geometry, shape))
+
+    return either
