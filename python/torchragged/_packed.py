@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from torchragged import _dynamo
 from torchragged._ops.copy import strided_copy
 from torchragged._origin import Box, Origin, Picked, Reordered, origin_at
 from torchragged._shape import arrangement as arrange
@@ -245,6 +246,15 @@ def from_plain(tensor: Tensor, like: Packed, batched: bool, what: str) -> Packed
     shape = shapes.spelled([atoms if k == axis else "." for k in range(tensor.dim())], ())
     values = tensor.unflatten(axis, parts).movedim(axis + atoms.index(BATCH), 0)
     return Packed(values, geometry, shape)
+
+
+def as_tables(tensor: Tensor, count: int) -> Packed:
+    """A plain tensor of which each of so many items has all."""
+    geometry = Geometry.of_sides(torch.empty(count, 0, dtype=torch.int64, device="cpu"), "a table")
+    _dynamo.assume(geometry.pixels == count)
+    return Packed(
+        tensor.expand(count, *tensor.shape), geometry, shapes.spelled("." * tensor.dim(), ())
+    )
 
 
 def batch_parts(like: Packed, axis: int, size: int, what: str) -> tuple[str, list[int]]:

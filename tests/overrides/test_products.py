@@ -41,3 +41,14 @@ def test_on_each_back_end(backend, line):
 @pytest.mark.parametrize("line", LINES)
 def test_where_n_equals_another_size(line, count):
     check_idiom(line, [*SIZES, (4, 4)][-count:])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        pytest.param(line, marks=[] if number == 1 else pytest.mark.slow)
+        for number, line in enumerate(LINES)
+    ],
+)
+def test_compiled_as_one_graph_for_any_sizes(line):
+    check_one_graph(line)

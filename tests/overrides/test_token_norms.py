@@ -58,3 +58,9 @@ def test_batch_norm_in_training_spans_all_positions(backend, shape):
     assert_close(ours.weight.grad, theirs.weight.grad)
     for grad, image in zip(x.grad, images, strict=True):
         assert_close(grad, image.grad)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", LINES)
+def test_compiled_as_one_graph_for_any_sizes(line):
+    check_one_graph(line)

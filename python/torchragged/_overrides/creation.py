@@ -19,7 +19,7 @@ from torchragged._overrides.arguments import (
 from torchragged._overrides.broadcast import align_all
 from torchragged._overrides.registry import Function, methods, named, override
 from torchragged._overrides.reshape import flattened
-from torchragged._packed import Packed, holding, unsqueeze, with_batch_at, with_rank
+from torchragged._packed import Packed, as_tables, holding, unsqueeze, with_batch_at, with_rank
 from torchragged._shape import shape as shapes
 from torchragged._shape.arrangement import CHANNEL
 from torchragged._shape.dim import (
@@ -242,14 +242,17 @@ def _repeated(packed: Packed, axis: int, times: Any, inside: bool) -> Packed:
 def _repeat(input: Tensor, counts: Sequence[Any]) -> Tensor:
     if isinstance(input, Dim):
         unsupported("repeat of a size")
-    if not isinstance(input, RaggedBatch):
+    if isinstance(input, RaggedBatch):
+        packed = contents(input)
+    else:
         tiled = input.repeat([1 if isinstance(count, Dim) else count for count in counts])
-        sizes = [count if isinstance(count, Dim) else n for count, n in zip(counts, tiled.shape)]
-        if any(isinstance(count, Dim) and n != 1 for count, n in zip(counts, tiled.shape)):
-            unsupported("repeat of a dimension longer than 1 by a size")
-        expanded = _expand_plain(tiled, sizes, "repeat")
-        return wrap(*expanded.like(expanded.values.clone()))
-    packed = source = contents(input)
+        if all(n == 1 for count, n in zip(counts, tiled.shape) if isinstance(count, Dim)):
+            sizes = [
+                count if isinstance(count, Dim) else n for count, n in zip(counts, tiled.shape)
+            ]
+            expanded = _expand_plain(tiled, sizes, "repeat")
+            return wrap(*expanded.like(expanded.values.clone()))
+        packed = as_tables(input, count_of(counts))
     if len(counts) < packed.shape.rank:
         raise RuntimeError(f"repeat: got {len(counts)} counts for a batch of {packed.describe()}")
     packed = source = with_rank(packed, len(counts))
@@ -278,9 +281,11 @@ def repeat(func: Function, input: Tensor, *args: Any, repeats: Any = None) -> Te
 
 
 @override(*named("tile"))
+@override(*named("tile"), table=DIM_OVERRIDES)
 def tile(func: Function, input: Any, *args: Any, dims: Any = None) -> Tensor:
     counts = spread(args, dims)
-    return _repeat(input, (1,) * (batch_of(input, "tile")._shape.rank - len(counts)) + counts)
+    rank = input._shape.rank if isinstance(input, RaggedBatch) else input.dim()
+    return _repeat(input, (1,) * (rank - len(counts)) + counts)
 
 
 @override(*named("repeat_interleave"))

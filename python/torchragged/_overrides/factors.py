@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchragged._matching import adopting_batch
 from torchragged._overrides.arguments import refuse, within_items
@@ -15,6 +16,7 @@ from torchragged._packed import (
     diagonal_of_sides,
     from_plain,
     loosened,
+    merged,
     permute,
     with_constant_length,
 )
@@ -122,13 +124,20 @@ def _places_batch_alike(factors: list[Factor], output: Labels) -> bool:
 
 def _with_own_parts(factor: Factor, like: Factor, label: int, what: str) -> Factor:
     """An operand without a batch axis that is as long as `like`'s: each item takes its part."""
-    if factor.is_ragged(label) or like.is_ragged(label):
-        raise RuntimeError(f"{_mismatch(like, factor, label, what)}, as only one holds the images")
     own, other = [
         permute(f.packed, [f.axis(label), *[k for k, n in enumerate(f.labels) if n != label]])
         for f in (factor, like)
     ]
     labels = (label, *[n for n in factor.labels if n != label])
+    if factor.shared and like.is_ragged(label) and not is_dynamo_compiling():
+        windows, rows = merged(other), own.values.squeeze(0)
+        if shapes.holds_windows(windows.shape) and len(rows) == windows.geometry.pixels:
+            shape = shapes.spelled(
+                [windows.shape.axes[0], *"." * (rows.dim() - 1)], windows.shape.fixed
+            )
+            return Factor(Packed(rows, windows.geometry, shape), labels)
+    if factor.is_ragged(label) or like.is_ragged(label):
+        raise RuntimeError(f"{_mismatch(like, factor, label, what)}, as only one holds the images")
     if factor.shared:
         return Factor(from_plain(own.values.squeeze(0), other, True, what), labels)
     return Factor(adopting_batch(own, other, 0, what), labels)

@@ -19,7 +19,7 @@ from torchragged._batch import (
 from torchragged._origin import Reordered, origin_at
 from torchragged._overrides.arguments import batch_of, refuse, spread
 from torchragged._overrides.registry import Function, methods, named, override
-from torchragged._packed import Packed, arranged, holding, loosened, with_batch_at
+from torchragged._packed import Packed, arranged, as_tables, holding, loosened, with_batch_at
 from torchragged._shape import reshape as rules
 from torchragged._shape.arrangement import KEEP, ROWS
 from torchragged._shape.dim import (
@@ -246,10 +246,8 @@ def _from_rows(rows: Tensor, sizes: list[Any], must_view: bool) -> Tensor:
     count, how = count_of(sizes), Tensor.view if must_view else Tensor.reshape
     dims = [place for place, size in enumerate(sizes) if isinstance(size, Dim)]
     batch = rules.batch_entry(tuple(rows.shape[:-1]), sizes[: dims[0]], count)
-    if batch is None:
-        unsupported(
-            f"a view of a plain {list(rows.shape)} as {show_sizes(sizes)}, for {count} images,"
-        )
+    if batch is None:  # No size can hold the images, so each has all of it, as of a position table.
+        return _reshape(wrap(*as_tables(rows, count)), sizes, must_view)
     before, first = sizes[:batch], sizes[batch]
     if is_inferred(first):
         first = count

@@ -12,8 +12,9 @@ from torchragged._batch import RaggedBatch
 from torchragged._overrides.promotion import common_dtype, dim_rows, narrowed, working_dtype
 from torchragged._overrides.provenance import check_rows
 from torchragged._overrides.registry import Function, methods, named, override
-from torchragged._shape.dim import Dim, make_dim, refuse_one_number
-from torchragged._shape.tables import check_equal
+from torchragged._shape.dim import Dim, atoms_of, make_dim, refuse_one_number
+from torchragged._shape.shape import BATCH
+from torchragged._shape.tables import check_equal, common_value, require
 from torchragged._subclass import DIM_OVERRIDES, name_of, plain
 
 
@@ -28,7 +29,7 @@ def _is_fractional(value: Any) -> bool:
     return plain(value).is_floating_point() if isinstance(value, Dim) else isinstance(value, float)
 
 
-def _compute(op: Callable[..., Tensor], operands: tuple[Any, ...], what: str) -> Tensor:
+def _compute(op: Callable[..., Tensor], operands: tuple[Any, ...], what: str) -> Any:
     tensors = [x for x in operands if isinstance(x, Tensor) and not isinstance(x, Dim)]
     if tensors:
         return _with_rows(op, operands, tensors[0], what)
@@ -41,7 +42,21 @@ def _compute(op: Callable[..., Tensor], operands: tuple[Any, ...], what: str) ->
         exponent = plain(operands[1]).long()
         check_equal(exponent, exponent.abs(), "a size as an exponent must not be negative")
     channels = [x._channels for x in operands if isinstance(x, Dim)]
-    return make_dim(op(*[_operand(value, fractional) for value in operands]), channels[0])
+    result = op(*[_operand(value, fractional) for value in operands])
+    if op in (operator.floordiv, operator.truediv) and _counts_images(result, *operands):
+        return counts[0] * 1.0 if fractional else counts[0]
+    return make_dim(result, channels[0])
+
+
+def _counts_images(quotient: Tensor, dividend: Any, divisor: Any) -> bool:
+    """`x.size(0) // windows` is N again, which code goes on to use as an int."""
+    if BATCH not in atoms_of(dividend) or not isinstance(divisor, Dim):
+        return False
+    is_count = quotient == quotient.shape[0]
+    if common_value(is_count.long()) != 1:
+        return False
+    require(is_count, "a first dimension divided by its windows is no longer N for {image}")
+    return True
 
 
 def _with_rows(
@@ -103,7 +118,8 @@ def divide(func: Function, input: Any, other: Any, rounding_mode: str | None = N
     if rounding_mode == "floor":
         return _compute(operator.floordiv, (input, other), "div")
     quotient = _compute(operator.truediv, (input, other), "div")
-    return quotient if rounding_mode is None else unary(torch.trunc, quotient)
+    exact = rounding_mode is None or not isinstance(quotient, Tensor)
+    return quotient if exact else unary(torch.trunc, quotient)
 
 
 @override(*named("abs ceil floor neg round trunc __abs__ __invert__ __neg__"), table=DIM_OVERRIDES)

@@ -32,7 +32,9 @@ def dense_on_windows(handler: Handler) -> Handler:
         packed = contents(input)
         packed = arranged(packed, ROWS + MERGE * (packed.shape.rank - 1))
         result: Tensor = func(packed.values, *args, **kwargs)
-        shape = shapes.spelled([packed.shape.axes[0], *"." * (result.dim() - 1)], packed.shape.fixed)
+        shape = shapes.spelled(
+            [packed.shape.axes[0], *"." * (result.dim() - 1)], packed.shape.fixed
+        )
         return wrap(*Packed(result.contiguous(), packed.geometry, shape))
 
     return either
