@@ -10,6 +10,7 @@ shared [1, 4, 3, 3] and matrix a shared [4, 4].
 import einops
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from oracle import assert_close, random_images
 from torchragged import RaggedBatch
@@ -139,3 +140,17 @@ def check_idiom(line, sizes=SIZES, device="cpu", run=None):
         for loss in (actual_loss, expected_loss)
     ]
     assert_close(*[torch.cat([grad.flatten() for grad in side]) for side in grads])
+
+
+def check_one_graph(line):
+    torch.compiler.reset()
+    counter, compiled = CompileCounterWithBackend("aot_eager"), []
+
+    def run(function):
+        compiled.append(torch.compile(function, backend=counter, fullgraph=True))
+        return compiled[0]
+
+    check_idiom(line)  # einops fills a cache, on which Dynamo guards.
+    check_idiom(line, run=run)
+    check_idiom(line, [(8, 4), (4, 4), (2, 6), (6, 10), (4, 2)], run=run)
+    assert counter.frame_count == 1

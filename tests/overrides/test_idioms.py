@@ -1,7 +1,5 @@
 import pytest
-import torch
-from idioms import LINES, SIZES, check_idiom
-from torch._dynamo.testing import CompileCounterWithBackend
+from idioms import LINES, SIZES, check_idiom, check_one_graph
 
 
 @pytest.mark.parametrize("line", LINES)
@@ -24,14 +22,4 @@ def test_where_n_equals_another_size(line, count):
     ],
 )
 def test_compiled_as_one_graph_for_any_sizes(line):
-    torch.compiler.reset()
-    counter, compiled = CompileCounterWithBackend("aot_eager"), []
-
-    def run(function):
-        compiled.append(torch.compile(function, backend=counter, fullgraph=True))
-        return compiled[0]
-
-    check_idiom(line)  # einops fills a cache, on which Dynamo guards.
-    check_idiom(line, run=run)
-    check_idiom(line, [(8, 4), (4, 4), (2, 6), (6, 10), (4, 2)], run=run)
-    assert counter.frame_count == 1
+    check_one_graph(line)

@@ -2,7 +2,7 @@
 """Products, in the terms of tests/idioms.py. u is y pooled to other lengths, as tokens."""
 
 import pytest
-from idioms import SIZES, check_idiom
+from idioms import SIZES, check_idiom, check_one_graph
 
 U = "(u := F.avg_pool2d(y, 2).flatten(2).mT)"
 HEADS = "(q := t.view(n, -1, 2, 2).transpose(1, 2)), (k := u.view(n, -1, 2, 2).transpose(1, 2))"

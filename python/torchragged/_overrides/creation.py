@@ -19,7 +19,15 @@ from torchragged._overrides.arguments import (
 from torchragged._overrides.broadcast import align_all
 from torchragged._overrides.registry import Function, methods, named, override
 from torchragged._overrides.reshape import flattened
-from torchragged._packed import Packed, as_tables, holding, unsqueeze, with_batch_at, with_rank
+from torchragged._packed import (
+    Packed,
+    as_tables,
+    holding,
+    loosened,
+    unsqueeze,
+    with_batch_at,
+    with_rank,
+)
 from torchragged._shape import shape as shapes
 from torchragged._shape.arrangement import CHANNEL
 from torchragged._shape.dim import (
@@ -157,6 +165,8 @@ def _expanded(packed: Packed, sizes: Sequence[Any]) -> Packed:
         return packed
     outline = [size if axis in stretched else 1 for axis, size in enumerate(sizes)]
     blank = _outline(outline, packed.values.device, "expand")
+    if blank.shape.axes[0] == BATCH:  # A leading 1, which a batch of one took for N.
+        blank = loosened(blank)
     return broadcast([packed, blank], "expand")[0]
 
 

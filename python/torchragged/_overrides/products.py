@@ -10,9 +10,9 @@ from torchragged._batch import RaggedBatch, alias, contents, parts, result_of, w
 from torchragged._overrides import autocast
 from torchragged._overrides.along_channels import wrap_results
 from torchragged._overrides.arguments import refuse, spread
+from torchragged._overrides.composing import call
 from torchragged._overrides.contraction import contracted
 from torchragged._overrides.factors import Factor, aligned, without_repeats
-from torchragged._overrides.pointwise import pointwise
 from torchragged._overrides.provenance import per_image_rows, spanning_batch
 from torchragged._overrides.registry import Function, methods, named, override
 from torchragged._packed import Packed, merged, permute
@@ -149,20 +149,14 @@ def added_product(func: Function, *args: Any, beta: Any = 1, alpha: Any = 1, **k
     added, result, _, _ = _operands(what, input, product, alpha, beta)
     _check_expands(added, result, what)
     if alpha != 1:
-        product = _pointwise(torch.mul, product, alpha)
+        product = call(torch.mul, product, alpha)
     if beta == 0:  # The input may be `torch.empty`, with NaNs.
         return product
     added = _in_lower_precision(added)
     added = wrap(*added.like(alias(added.values))) if isinstance(added, Packed) else added
     if beta != 1:
-        added = _pointwise(torch.mul, added, beta)
-    return _pointwise(torch.add, product, added)
-
-
-def _pointwise(func: Function, input: Tensor, other: Any) -> Tensor:
-    if isinstance(input, RaggedBatch) or isinstance(other, RaggedBatch):
-        return pointwise(func, input, other)
-    return func(input, other)
+        added = call(torch.mul, added, beta)
+    return call(torch.add, product, added)
 
 
 @override(torch.tensordot)

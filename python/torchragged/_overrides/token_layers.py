@@ -1,5 +1,6 @@
 """Convolution and pooling along the tokens of [N, C, L], which are an image of one row."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,12 +9,12 @@ from torch import Tensor
 
 from torchragged._batch import RaggedBatch, contents, result_of, wrap
 from torchragged._overrides import conv, pool
-from torchragged._overrides.arguments import batch_of, dense, refuse
+from torchragged._overrides.arguments import along_channel, batch_of, dense, refuse
 from torchragged._overrides.registry import Function, override
 from torchragged._overrides.views import dropping
 from torchragged._overrides.windows import dense_on_windows
 from torchragged._packed import unsqueeze
-from torchragged._subclass import name_of
+from torchragged._subclass import Handler, name_of, unsupported
 
 
 def _as_row(input: Any, what: str) -> RaggedBatch:
@@ -37,6 +38,25 @@ def _along_row(setting: Any, across: int) -> Any:
     return (across, setting[0]) if setting else None
 
 
+def _or_along_channels(handler: Handler) -> Handler:
+    """For pooling, which treats all but its last dimension alike. If that is constant, torch's own
+    runs on the packed values."""
+
+    @functools.wraps(handler)
+    def either(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
+        packed, what = contents(batch_of(input, name_of(func))), name_of(func)
+        if kwargs.get("return_indices"):
+            unsupported(f"{what} with return_indices")
+        if packed.shape.rank != 3 or packed.shape.is_ragged(2):
+            return handler(func, input, *args, **kwargs)
+        packed = along_channel(packed, 2, what)[0]
+        values = packed.values
+        pooled = func(values.flatten(0, -2).unsqueeze(1), *args, **kwargs)
+        return wrap(*packed.like(pooled.view(*values.shape[:-1], pooled.shape[2])))
+
+    return either
+
+
 @override(torch.conv1d)
 @dense_on_windows
 def conv1d(
@@ -57,7 +77,7 @@ def conv1d(
 
 
 @override(F.avg_pool1d)
-@dense_on_windows
+@_or_along_channels
 def avg_pool1d(
     func: Function,
     input: Any,
@@ -73,7 +93,7 @@ def avg_pool1d(
 
 
 @override(F.max_pool1d, torch.max_pool1d)
-@dense_on_windows
+@_or_along_channels
 def max_pool1d(
     func: Function,
     input: Any,
@@ -90,7 +110,7 @@ def max_pool1d(
 
 
 @override(F.adaptive_avg_pool1d, F.adaptive_max_pool1d)
-@dense_on_windows
+@_or_along_channels
 def adaptive_pool1d(
     func: Function, input: Any, output_size: Any, return_indices: bool = False
 ) -> Tensor:

@@ -1,11 +1,11 @@
 # ruff: noqa: E501
-"""Norms of tokens and windows, and tables for each image, in the terms of tests/idioms.py."""
+"""Layers on tokens and windows, and tables for each image, in the terms of tests/idioms.py."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from alone import batch
-from idioms import SIZES, check_idiom
+from idioms import SIZES, check_idiom, check_one_graph
 
 from oracle import assert_close
 
@@ -28,7 +28,15 @@ TABLES = f"""
 torch.meshgrid([torch.ones(h).cumsum(0), torch.ones(w).cumsum(0)], indexing="xy"), torch.meshgrid(torch.ones(h).cumsum(0), matrix[0].float().detach(), indexing="ij")
 x + F.interpolate(grid, (h, w), mode="bicubic", antialias=True), F.interpolate(F.interpolate(grid, (h * 2, w * 2)), None, 0.5, "bilinear", antialias=True) * y
 """
-LINES = (NORMS.rstrip() + TABLES).strip().splitlines()
+LAYERS = """
+(s := x.flatten(2)), F.avg_pool1d(s, 4, 4), F.max_pool1d(s, 3, 2, 1), F.adaptive_avg_pool1d(s, 1), F.adaptive_max_pool1d(t.mT, 3), F.avg_pool1d(t, 2)
+F.conv1d(t.mT, grid.view(3, 4, 3), padding=1).mT, F.conv1d(x.flatten(2), grid[0, :, :1], matrix[0], 2, 2, 2, 4), F.conv1d(p, grid.view(3, 4, 3)), F.max_pool1d(p, 2)
+(z := p.mT.reshape(-1, 4, 2, 2)), F.conv2d(z, grid, padding=1), F.interpolate(z, scale_factor=2.0), F.avg_pool2d(z, 2), F.pixel_shuffle(z, 2), F.conv_transpose2d(z[:, :1], grid)
+p.view(p.size(0) // (h * w // 4), h // 2, w // 2, 2, 2, c).transpose(2, 3).reshape(p.size(0) // (h * w // 4), h, w, c) + x.movedim(1, 3)
+(m := torch.ones(h * w // 4, 4, 4).cumsum(0)), ((p @ p.mT).view(-1, m.shape[0], 4, 4) + m).view(-1, 4, 4) @ p, p + m[None].expand(p.shape[0] // m.shape[0], -1, -1, -1).reshape(-1, 4, 4)
+x + grid[..., :2, :2].tile((h // 2, w // 2)), x * matrix[:2, :2].repeat(h // 2, w // 2)
+"""
+LINES = (NORMS.rstrip() + LAYERS.rstrip() + TABLES).strip().splitlines()
 
 
 @pytest.mark.parametrize("line", LINES)
