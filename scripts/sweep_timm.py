@@ -1,11 +1,13 @@
-"""Prints a table of which of timm's convolutional families run on a RaggedBatch.
+"""Prints tables of which of timm's families run on a RaggedBatch.
 
 One small model of each family, in float64, with random weights. "Runs" means that the logits and
 the input gradients of two images of different sizes are within 1e-8 of each image's alone.
 """
 
+import re
 import sys
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import timm
@@ -13,9 +15,9 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from alone import batch, check_alone
-from zoo import enliven
+from zoo import enliven, never_alone
 
-MODELS = """
+CONVOLUTIONAL = """
     repvgg_a0 gernet_s mobileone_s0 resnet26t eca_resnext26ts gcresnext26ts
     regnetz_b16 convmixer_1024_20_ks9_p14 convnext_atto convnextv2_atto cs3darknet_focus_s
     cspresnet50 densenet121 dla46_c dpn68 efficientnet_lite0 tf_efficientnetv2_b0 mixnet_s
@@ -28,27 +30,58 @@ MODELS = """
     selecsls42 legacy_seresnet18 skresnet18 starnet_s050 tresnet_m vgg11 ese_vovnet19b_slim_dw
     legacy_xception xception41 cspnext_tiny lcnetv2_small fastvit_t8
 """
+ATTENTION = """
+    caformer_s18 cpubone_nano crossvit_9_240 csatv2 davit_tiny deit_tiny_distilled_patch16_224
+    edgenext_xx_small efficientvim_m1 efficientvit_b0 efficientvit_m0 emo_1m emo2_1m
+    eva02_tiny_patch14_224 fastvit_sa12 iformer_t lambda_resnet26t lowformer_b0
+    maxvit_pico_rw_256 mobilenetv4_hybrid_medium mobilevit_xxs mobilevitv2_050 mvitv2_tiny
+    naflexvit_base_patch16_gap nextvit_small pvt_v2_b0 sam2_hiera_tiny samvit_base_patch16
+    shvit_s1 swiftformer_xs swin_tiny_patch4_window7_224 swinv2_tiny_window8_256
+    swinv2_cr_tiny_ns_224 tiny_vit_5m_224 tinynext_t twins_pcpvt_small twins_svt_small
+    vit_tiny_patch16_224 vit_tiny_r_s16_p8_224 vit_small_patch14_reg4_dinov2 xcit_nano_12_p16_224
+"""
 SIZES = [(96, 128), (160, 96)]
+# What timm needs to take more than one size, also for an image alone.
+OPTIONS: dict[str, dict[str, Any]] = {
+    "deit": {"dynamic_img_size": True},
+    "eva": {"dynamic_img_size": True, "dynamic_img_pad": True},
+    "maxvit": {"img_size": 32},
+    "naflexvit": {"depth": 2},
+    "samvit": {"depth": 3},
+    "swin": {"strict_img_size": False},
+    "vit_": {"dynamic_img_size": True, "dynamic_img_pad": True},
+}
+
+
+def options_of(name: str) -> dict[str, Any]:
+    return next((options for start, options in OPTIONS.items() if name.startswith(start)), {})
 
 
 def verdict(name: str) -> str:
     torch.manual_seed(0)
-    model = enliven(timm.create_model(name, num_classes=10), SIZES).double().requires_grad_(False)
+    model = timm.create_model(name, num_classes=10, **options_of(name))
+    model = enliven(model, SIZES).double().requires_grad_(False)
     try:
-        # Some norms call .float(), which would round both sides to float32.
+        # Some layers call .float(), which would round both sides to float32.
         with mock.patch.object(torch.Tensor, "float", lambda x: x.double()):
-            check_alone(lambda x: model(x), batch(SIZES, 3), tolerance=1e-8)
+            check_alone(lambda x: never_alone(model, x), batch(SIZES, 3), tolerance=1e-8)
     except AssertionError:
         return "DIFFERS"
     except (RuntimeError, TypeError, AttributeError) as error:
-        return "raises: " + str(error).split(". ")[0].splitlines()[0]
+        return "raises: " + re.split(r"\. | - |\n", str(error))[0]
     return "runs"
 
 
-if __name__ == "__main__":
+def print_table(names: list[str]) -> None:
     families = {
         name: family for family in timm.list_modules() for name in timm.list_models(module=family)
     }
-    print("| family | model | result |\n|---|---|---|")
-    for name in sys.argv[1:] or MODELS.split():
+    print("| Family | Model | Result |\n|---|---|---|")
+    for name in sorted(names, key=lambda name: (families[name], name)):
         print(f"| {families[name]} | `{name}` | {verdict(name)} |", flush=True)
+    print()
+
+
+if __name__ == "__main__":
+    for names in [sys.argv[1:]] if sys.argv[1:] else [CONVOLUTIONAL.split(), ATTENTION.split()]:
+        print_table(names)

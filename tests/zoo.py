@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from torchragged import RaggedBatch
+
 PHOTO_SIZES = [(67, 81), (96, 64)]
 
 
@@ -23,6 +25,12 @@ def enliven(model, sizes=PHOTO_SIZES):
             norm.running_var += 0.1 * norm.running_var.mean() + 1e-3
             norm.momentum = 0.1
     return model.eval()
+
+
+def never_alone(model, x):
+    """Runs a dense batch of one beside its copy. On the CPU, torch 2.14 gets batch norm's gradient
+    wrong for a lone image whose pixels then become tokens."""
+    return model(x) if isinstance(x, RaggedBatch) else model(torch.cat([x, x]))[: len(x)]
 
 
 class Pyramid(nn.Module):

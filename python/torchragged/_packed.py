@@ -163,13 +163,18 @@ def as_sides(packed: Packed, *axes: int) -> Packed:
     return holding(packed, arrange.SIDE, *axes)
 
 
-def with_constant_length(packed: Packed, axis: int, length: int, message: str) -> Packed:
-    """With a ragged axis as a channel. The message, as `require` takes it, gets the length."""
+def as_constant(packed: Packed, axis: int, length: int) -> Packed:
+    """With a ragged axis, which is known to have this length in every item, as a channel."""
     packed = as_sides(packed, axis)
-    lengths = packed.lengths(axis)
-    require(lengths == length, f"{message}. {_ALONE}", lengths, error="NotImplementedError")
     shape = shapes.with_fixed(packed.shape, packed.shape.side(axis), length)
     return as_channel(packed.view(packed.values, shape), axis)
+
+
+def with_constant_length(packed: Packed, axis: int, length: int, message: str) -> Packed:
+    """The same after a check. The message, as `require` takes it, gets the length."""
+    lengths = packed.lengths(axis)
+    require(lengths == length, f"{message}. {_ALONE}", lengths, error="NotImplementedError")
+    return as_constant(packed, axis, length)
 
 
 def loosened(packed: Packed) -> Packed:

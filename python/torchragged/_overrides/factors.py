@@ -12,13 +12,13 @@ from torchragged._overrides.views import dropping
 from torchragged._packed import (
     Packed,
     arranged,
+    as_constant,
     diagonal_of_channels,
     diagonal_of_sides,
     from_plain,
     loosened,
     merged,
     permute,
-    with_constant_length,
 )
 from torchragged._shape import shape as shapes
 from torchragged._shape.arrangement import KEEP, MERGE
@@ -80,21 +80,23 @@ def _mismatch(first: Factor, second: Factor, label: int, what: str) -> str:
     )
 
 
+def _check_lengths(first: Factor, second: Factor, label: int, what: str) -> None:
+    if first.is_ragged(label) or second.is_ragged(label):
+        own, other = [factor.packed.lengths(factor.axis(label)) for factor in (first, second)]
+        detail = ": for {image} they are {} and {} long"
+        require(own == other, lambda: _mismatch(first, second, label, what) + detail, own, other)
+    elif first.static_size(label) != second.static_size(label):
+        raise RuntimeError(_mismatch(first, second, label, what))
+
+
 def _diagonal(packed: Packed, first: int, second: int, what: str) -> Packed:
     """Without the axis `second`."""
     packed = within_items(within_items(packed, first, what), second, what)
-    pair = [
-        Factor(packed, tuple([int(k == axis) for k in range(packed.shape.rank)]))
-        for axis in (first, second)
-    ]
-    problem = _mismatch(pair[0], pair[1], 1, what)
-    if not packed.shape.is_ragged(first) and not packed.shape.is_ragged(second):
-        if packed.static_size(first) != packed.static_size(second):
-            raise RuntimeError(problem)
-        return diagonal_of_channels(packed, first, second)
-    own, other = packed.lengths(first), packed.lengths(second)
-    require(own == other, f"{problem}: for {{image}} they are {{}} and {{}} long", own, other)
-    return diagonal_of_sides(packed, first, second)
+    marks = [tuple([int(k == axis) for k in range(packed.shape.rank)]) for axis in (first, second)]
+    _check_lengths(Factor(packed, marks[0]), Factor(packed, marks[1]), 1, what)
+    if packed.shape.is_ragged(first) or packed.shape.is_ragged(second):
+        return diagonal_of_sides(packed, first, second)
+    return diagonal_of_channels(packed, first, second)
 
 
 def without_repeats(factor: Factor, what: str) -> Factor:
@@ -207,19 +209,10 @@ def _with_lengths_checked(factor: Factor, factors: list[Factor], what: str) -> F
         like = [*[other for other in holders if not other.is_ragged(label)], *holders][0]
         if len(holders) == 1 or _are_held_alike(like, factor, label):
             continue
-        problem, axis = _mismatch(like, factor, label, what), factor.axis(label)
-        if not factor.is_ragged(label):
-            if like.static_size(label) != factor.static_size(label):
-                raise RuntimeError(problem)
-            continue
-        own, other = like.packed.lengths(like.axis(label)), factor.packed.lengths(axis)
-        problem = f"{problem}: for {{image}} they are {{}} and {{}} long"
-        if like.is_ragged(label) or BATCH in factor.atoms(label):
-            require(own == other, problem, own, other)
-        else:
-            length = like.static_size(label)
-            message = problem.replace("{}", f"{length}", 1)
-            factor = factor.with_packed(with_constant_length(factor.packed, axis, length, message))
+        _check_lengths(like, factor, label, what)
+        if factor.is_ragged(label) and not like.is_ragged(label) and BATCH not in like.atoms(label):
+            packed = as_constant(factor.packed, factor.axis(label), like.static_size(label))
+            factor = factor.with_packed(packed)
     return factor
 
 
