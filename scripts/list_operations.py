@@ -19,7 +19,7 @@ FAMILIES = {
     "Along any dimension of an image": "along_axis",
     "Along a dimension of constant length": "along_channels",
     "Views": "views reshape complex",
-    "Indexing, joining and splitting": "indexing joining",
+    "Indexing, joining and splitting": "indexing joining composed",
     "Products": "products",
     "Attention": "attention multihead triangles",
     "Losses": "loss",

@@ -46,6 +46,11 @@ x.view(n, 1, 2, 2, h, w).permute(0, 1, 4, 2, 5, 3).reshape(n, 1, h * 2, w * 2) +
 x.view(n, c, h // 2, 2, w // 2, 2).permute(0, 1, 3, 5, 2, 4).reshape(n, -1, h // 2, w // 2)
 x.view(n, c, h // 2, 2, w // 2, 2).mean((3, 5)), x.unflatten(3, (-1, 2)).amax(-1), x.unflatten(2, (2, -1))
 x.permute(0, 2, 1, 3).reshape(n * h, c, w).softmax(2).view(n, h, c, w), x.permute(3, 1, 0, 2)
+x.unfold(2, 2, 2).unfold(3, 2, 2), x.unfold(3, 2, 1), t.unfold(1, 3, 4), x.unfold(1, 2, 1), x.mT.unfold(2, 1, 3)
+t[torch.arange(n), torch.arange(n) * 0 - 1], x[:, :, [0, -1], [1, 0]], x[:, [1, 2], 1, [0, 1]], t[:, torch.tensor([[0], [2]])]
+x[torch.arange(n)[:, None], :, [0, 1], [-1]], x[:, [3], None, [0, 1], [1]].transpose(0, 1), x[:, [0, 1], 0, 0][:, [1]]
+torch.hstack([x, y]), torch.dstack([x, y]), x.dsplit(2), x.hsplit([1]), x.take_along_dim(y[:, :1].argsort(2), 2)
+t.take_along_dim(t[..., :1].topk(2, 1).indices, 1), x[:, :1].take_along_dim(y.argsort(3), 3)
 x.repeat(1, 1, 2, 3), x.repeat_interleave(2, 3), x.tile(2), x.mean(2, True).expand(-1, -1, h, -1)
 x[:, :, 3:], x[:, :, 3:].softmax(2), x[:, :, 3:].cumsum(3), x[:, :, 3:].sum((2, 3)), x[:, :, 3:].sum(2), torch.cat([x[..., :3], x[..., 3:]], 3)
 """
@@ -69,6 +74,8 @@ x.median(2), x.nanmedian(3), x.kthvalue(2, 3), x.round().mode(2).values, x.aminm
 x.cumsum(2), x.cumsum(3), x.cumprod(3), x.logcumsumexp(2), x.cummax(2), x.cummin(3), (x > 0).cumsum(2)
 x.flatten(1).cumsum(1), x.sort(2), x.sort(3, True), t.argsort(1), x.topk(2, 2), x.flatten(1).topk(3)
 x.softmax(2), x.log_softmax(3), F.softmin(x, 2) + y, x.diff(dim=2), x.diff(2), F.normalize(x, dim=2)
+x.quantile(0.3, 2), t.quantile(0.9, 1, True), x.quantile(0.5, 1), x.nanquantile(0.6, 3, interpolation="nearest")
+x.quantile(torch.tensor([0.25, 1]).double(), 3, interpolation="midpoint"), x.scatter_add(2, y.argsort(2) // 2, y)
 x.gather(2, y.argsort(2)), t.gather(1, t.topk(2, 1).indices), x.scatter(3, y.argsort(3), y)
 x.mean(3, True) * x.mean(2, True), x[..., :1] - y[:, :, :1], x - x.amax(2, True), x[:, :1, :1] / y
 F.cosine_similarity(x, y, 2), F.layer_norm(x, x.shape[3:]), x.diff(dim=3, prepend=y[..., :1])

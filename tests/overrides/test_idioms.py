@@ -17,7 +17,7 @@ def test_where_n_equals_another_size(line, count):
 @pytest.mark.parametrize(
     "line",
     [
-        pytest.param(line, marks=[] if number in (3, 9, 29) else pytest.mark.slow)
+        pytest.param(line, marks=[] if number in (3, 9, 34) else pytest.mark.slow)
         for number, line in enumerate(LINES)
     ],
 )

@@ -158,6 +158,9 @@ def test_a_corrupt_file_in_format_2(place, value, message):
         ("x.squeeze(2)", NotImplementedError, "must be 1, but is 4 in image 0"),
         ("x.cumsum(0)", NotImplementedError, r"cumsum along dimension 0.* \[3, 4, H, W\]"),
         ("x[:, :, 3]", IndexError, "index 3 is out of range for dimension 2.* 2 long in image 1"),
+        ("x[:, :, [0, 2], [1, 1]]", IndexError, "out of range in image 1"),
+        ("x[:, [0, 1], [0, 1]]", NotImplementedError, "not one for each ragged dimension"),
+        ("x.unfold(2, 3, 1)", RuntimeError, "3 or more along dimension 2, but image 1 has 2"),
         ("x.topk(3, 3)", RuntimeError, "3 or more along dimension 3, but image 2 has 2"),
         ("x[:, :, 3:].amax(2)", IndexError, "image 1 is empty"),
         ("torch.cat([x, x.mT], 2)", RuntimeError, "dimension 3, with 6 and 4 in image 0"),
@@ -176,6 +179,26 @@ def test_a_refusal_says_why(line, error, message):
 
 def test_linear_on_a_ragged_axis_of_one_length():
     check_alone(torch.nn.Linear(5, 2), batch([(4, 5), (2, 5), (1, 5)]))
+
+
+@pytest.mark.parametrize("interpolation", ["linear", "lower", "higher", "nearest", "midpoint"])
+@pytest.mark.parametrize("function", [torch.quantile, torch.nanquantile])
+def test_quantiles_beside_nans(function, interpolation):
+    x = batch(SIZES)
+    x[x > 0.5] = math.nan
+    x[:, :, :, 0] = math.nan
+    for actual, image in zip(function(x, 0.4, 2, interpolation=interpolation), x):
+        assert_close(actual, function(image, 0.4, 1, interpolation=interpolation))
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_gumbel_softmax_chooses_one_along_a_dimension(dim):
+    x = batch(SIZES).requires_grad_()
+    chosen = F.gumbel_softmax(x * 1e9, hard=True, dim=dim)
+    assert torch.equal(chosen, (x == x.amax(dim, True)).double())
+    soft, hard = [F.gumbel_softmax(x, 2, hard, dim=dim) for hard in (False, True)]
+    assert_close(soft.sum(dim).values(), torch.ones_like(hard.sum(dim)).values())
+    assert torch.autograd.grad((hard * x.detach()).sum(), x)[0].any()
 
 
 def compiled(function):

@@ -25,6 +25,8 @@ x.view(n, c * h, w)[:, 1] = 0; x.view(n, c * h, w).mul_(2); x.reshape(n * c, 1, 
 x.view(n, -1, 2)[..., 0] = 7; x.view(n, 2, h * 2, w).add_(1); x.flatten(1)[:, 3:9].zero_()
 x.view(n, c, h // 2, 2, w // 2, 2)[:, :, :, 0, :, 1] = 0; x.unflatten(3, (-1, 2)).mul_(torch.arange(2))
 x.flatten(2).transpose(1, 2)[:, 0] = 1; x.flatten(2).split([1, h * w - 1], 2)[1].mul_(2)
+x[:, :, [0, 1], [1, 0]] = 2; x[torch.arange(n), 1, -1, torch.arange(n) * 0] += 1; x[:, [0, 1], 0, [1, 0]] *= 3
+x.unfold(2, 2, 2)[..., 0] = 1; x.unfold(3, 1, 2).mul_(2); x.unfold(1, 2, 2)[..., 1].neg_()
 x.add_(x.mean(2, True)); x.sub_(x[..., :1].clone()); x.scatter_(2, x.argmax(2, True), 0.0)
 x[:, :, 1:].unsqueeze_(1).add_(1); x[x[:, :, :, :] > 0] = 0; x.permute(0, 2, 3, 1)[x[:, 0] < 0] = 1
 """.strip().splitlines()

@@ -8,6 +8,7 @@ from torchragged._overrides import (  # noqa: F401
     autograd,
     compiler,
     complex,
+    composed,
     conv,
     conversions,
     creation,

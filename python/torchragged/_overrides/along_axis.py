@@ -156,6 +156,25 @@ def order_statistic(what: str, lines: Lines, k: int = 0) -> tuple[Tensor, Tensor
     return lines.packed.values.gather(0, chosen), chosen - starts
 
 
+def quantiles(lines: Lines, q: Tensor, skip_nans: bool, interpolation: str) -> Tensor:
+    """[len(q), lines, *channels]. As in torch, ranks are computed in the values' dtype."""
+    lines.require_length(1, "quantile")
+    values, lengths = lines.packed.values, lines.column(lines.lengths())
+    numbers = image_reductions.total(~values.isnan(), lines.geometry, [], None)
+    ranks = q.view(-1, *[1] * values.dim()) * (numbers - 1).clamp(min=0)
+    ranks = ranks if skip_nans else torch.where(numbers < lengths, lengths - 1, ranks)
+    ordered, starts = values.gather(0, _sorted_rows(lines, False)), lines.starts()
+
+    def at(places: Tensor) -> Tensor:
+        return ordered.gather(0, (starts + places.long()).flatten(0, 1)).view(ranks.shape)
+
+    if interpolation in ("lower", "higher", "nearest"):
+        roundings = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
+        return at(roundings[interpolation](ranks))
+    weights = ranks - ranks.floor() if interpolation == "linear" else 0.5
+    return at(ranks.floor()).lerp(at(ranks.ceil()), weights)
+
+
 def products(lines: Lines, dtype: torch.dtype | None) -> Tensor:
     """The [lines, *channels] product, which is where each line's running one ends."""
     running = _scanned("cumprod", lines.packed.values, lines.lengths(), dtype)
@@ -209,10 +228,10 @@ def gather(func: Function, input: Any, dim: int, index: Any, sparse_grad: bool =
     return result_of(target.with_length(values.view(count, length, *values.shape[1:]), length))
 
 
-@override(*named("scatter scatter_"))
+@override(*named("scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_"))
 def scatter(func: Function, input: Any, dim: int, index: Any, *args: Any, **kwargs: Any) -> Tensor:
     what, batch = name_of(func), batch_of(input, "scatter into a plain tensor")
-    given = for_writing(batch) if what == "scatter_" else contents(batch)
+    given = for_writing(batch) if what.endswith("_") else contents(batch)
     axis, source = given.shape.axis(dim), kwargs.get("src", args[0] if args else None)
     if not isinstance(index, Tensor):
         raise TypeError(f"scatter: the index must be a tensor, not a {type(index).__name__}")
@@ -231,7 +250,7 @@ def scatter(func: Function, input: Any, dim: int, index: Any, *args: Any, **kwar
     if has_source:
         args, kwargs = (rest[0].values, *args[1:]), {k: v for k, v in kwargs.items() if k != "src"}
     result = func(packed.values, place, where, *args, **kwargs)
-    if what == "scatter":
+    if not what.endswith("_"):
         return wrap(*packed.like(result))
     written(packed)
     return input

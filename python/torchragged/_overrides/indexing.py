@@ -13,11 +13,12 @@ from torchragged._origin import Picked, write_back
 from torchragged._overrides import items
 from torchragged._overrides.arguments import batch_of, refuse, within_items
 from torchragged._overrides.broadcast import align_all
-from torchragged._overrides.lines import take_along
+from torchragged._overrides.lines import take_along, windows_along
+from torchragged._overrides.points import take_points
 from torchragged._overrides.registry import Function, named, override
 from torchragged._overrides.reshape import flattened
 from torchragged._overrides.views import dropping
-from torchragged._packed import Packed, as_channel, as_sides, region, unsqueeze
+from torchragged._packed import Packed, as_channel, as_sides, permute, region, unsqueeze
 from torchragged._shape import shape as shapes
 from torchragged._shape.dim import Dim, column_of, has_dim, make_dim
 from torchragged._shape.geometry import ANY, ONE, Geometry
@@ -55,11 +56,8 @@ def _is_list(item: Any) -> bool:
 def _spelled_out(index: Any, packed: Packed) -> list[Any]:
     """One item for each axis, and the Nones between them."""
     rank, given = packed.shape.rank, list(index) if isinstance(index, tuple) else [index]
-    lists = [item for item in given if _is_list(item)]
-    if any(isinstance(item, (RaggedBatch, bool)) for item in given) or len(lists) > 1:
-        refuse("an index with a boolean, a batch or several lists in it", packed)
-    if lists and not _is_vector(lists[0]):
-        refuse("an index that is not one-dimensional", packed)
+    if any(isinstance(item, (RaggedBatch, bool)) for item in given):
+        refuse("an index with a boolean or a batch in it", packed)
     for item in given:
         if not (
             item is None
@@ -182,6 +180,20 @@ def _indexed(packed: Packed, given: list[Any]) -> Packed:
     return packed
 
 
+def _chooses_points(given: list[Any]) -> bool:
+    lists = [item for item in given if _is_list(item)]
+    return len(lists) > 1 or not all(_is_vector(item) for item in lists)
+
+
+def _points(packed: Packed, given: list[Any]) -> tuple[Tensor, Any]:
+    """As in torch, ints and slices come first, and then all lists together."""
+    kept = [item for item in given if item is None or not _is_integer(item)]
+    lists = {axis: item for axis, item in enumerate(kept) if _is_list(item)}
+    if any(isinstance(item, _SEQUENCES) and has_dim(item) for item in lists.values()):
+        refuse("an index with a list of sizes", packed)
+    return take_points(_indexed(packed, [ALL if _is_list(item) else item for item in given]), lists)
+
+
 def _single_image(packed: Packed, given: list[Any]) -> tuple[Tensor, Any, tuple[Any, ...]] | None:
     """The image that an int chooses, as a dense batch of one; its origin; and the index into it."""
     axis = packed.shape.batch_axis()
@@ -243,6 +255,8 @@ def getitem(func: Function, input: Any, index: Any) -> Tensor:
     if single is not None:
         image, origin, rest = single
         return _loans.lend(image[rest], None if copies else origin)
+    if _chooses_points(given):
+        return _points(packed, given)[0]
     packed = _indexed(packed, given)
     return result_of(packed.unlinked() if copies else packed)
 
@@ -281,12 +295,12 @@ def setitem(func: Function, input: Any, index: Any, value: Any) -> None:
         return _assign_masked(packed, contents(index), value)
     given = _spelled_out(index, packed)
     single = _single_image(packed, given)
-    if single is None:
+    if single is None and not _chooses_points(given):
         return _assign(_indexed(packed, given), value)
     if isinstance(value, (RaggedBatch, Dim)):
-        unsupported("assigning a batch to one image")
-    image, origin, rest = single
-    image[rest] = value
+        unsupported("assigning a batch to one image or to points")
+    target, origin, rest = (*_points(packed, given), (...,)) if single is None else single
+    target[rest] = value
     write_back(origin)
 
 
@@ -307,6 +321,23 @@ def index_select(func: Function, input: Any, dim: int, index: Tensor) -> Tensor:
     if index.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(f"index_select: expected int32 or int64 indices, got {index.dtype}")
     return along(batch_of(input, "index_select"), dim, index.reshape(-1))
+
+
+@override(Tensor.unfold)
+def unfold(func: Function, input: Any, dimension: int, size: int, step: int) -> Tensor:
+    packed = parts(batch_of(input, "unfold"))
+    axis = packed.shape.axis(dimension)
+    if has_dim([size, step]):
+        unsupported("unfold with a size or step for each image")
+    if size < 1 or step < 1:
+        raise RuntimeError(f"unfold: the size and step must be positive, not {size} and {step}")
+    packed = within_items(packed, axis, "unfold")
+    if packed.shape.is_ragged(axis):
+        return result_of(windows_along(packed, axis, size, step))
+    packed = as_channel(packed, axis)
+    shape, place, order = shapes.unfolding(packed.shape, axis, size == step)
+    values = packed.values.unfold(packed.shape.packed_axis(axis), size, step).movedim(-1, place)
+    return result_of(permute(packed.view(values, shape), order))
 
 
 @override(*named("narrow"))

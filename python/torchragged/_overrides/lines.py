@@ -11,10 +11,10 @@ from torch import Tensor
 from torchragged._matching import expand_rows
 from torchragged._origin import Picked
 from torchragged._overrides.arguments import refuse, within_items
-from torchragged._packed import Packed, holding
+from torchragged._packed import Packed, holding, permute
 from torchragged._shape import shape as shapes
 from torchragged._shape.arrangement import SIDE_LAST
-from torchragged._shape.geometry import Geometry
+from torchragged._shape.geometry import ANY, Geometry
 from torchragged._shape.tables import require, upload
 
 
@@ -64,6 +64,24 @@ def lines_along(packed: Packed, axis: int, what: str) -> Lines:
 def checked_rows(index: Tensor, starts: Tensor, lengths: Tensor, rows: int) -> Tensor:
     """Indices within lines as rows. One past its line becomes one that torch refuses."""
     return torch.where((index >= 0) & (index < lengths), index + starts, rows)
+
+
+def windows_along(packed: Packed, axis: int, size: int, step: int) -> Packed:
+    """`Tensor.unfold`, linked to its source."""
+    lines = lines_along(packed, axis, "unfold")
+    lines.require_length(size, "unfold")
+    packed, source = lines.packed, lines.packed.geometry
+    lengths = list(source.sizes.unbind(1))
+    lengths[-1] = (lengths[-1] - size) // step + 1
+    target = Geometry.of_sides(torch.stack(lengths, 1), "unfold", source.ones[:-1] + ANY)
+    source.first(lines.kept()).assume_same(target.first(lines.kept()))
+    windows, device = target.lines(lines.kept()), packed.values.device
+    shift = upload(lines.geometry.offsets()[:-1] - windows.offsets()[:-1] * step, device)
+    starts = torch.arange(target.pixels, device=device) * step + expand_rows(shift, windows)
+    key = (starts.unsqueeze(1) + torch.arange(size, device=device),)
+    shape, place, order = shapes.unfolding(packed.shape, axis, size == step)
+    result = packed.copied(packed.values[key], target, shape, Picked(key))
+    return permute(result.view(result.values.movedim(1, place), shape), order)
 
 
 def take_along(packed: Packed, axis: int, item: Any) -> Packed:

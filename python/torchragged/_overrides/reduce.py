@@ -9,10 +9,18 @@ from torch import Tensor
 
 from torchragged._batch import RaggedBatch, contents, result_of, wrap, wrap_like
 from torchragged._overrides import autocast, image_reductions
-from torchragged._overrides.along_axis import order_statistic, products
+from torchragged._overrides.along_axis import order_statistic, products, quantiles
 from torchragged._overrides.along_channels import wrap_results
-from torchragged._overrides.arguments import along_channel, batch_of, refuse, spread, within_items
+from torchragged._overrides.arguments import (
+    along_channel,
+    batch_of,
+    dense,
+    refuse,
+    spread,
+    within_items,
+)
 from torchragged._overrides.broadcast import align_all
+from torchragged._overrides.joining import stack
 from torchragged._overrides.lines import Lines, lines_along
 from torchragged._overrides.pointwise import pointwise
 from torchragged._overrides.provenance import per_image_rows, spanning_batch
@@ -312,6 +320,42 @@ def kthvalue(func: Function, input: Any, k: Any, dim: Any = -1, keepdim: bool = 
     if k < 1:
         raise RuntimeError(f"kthvalue: k must be positive, but is {k}")
     return _one_axis(func, contents(batch_of(input, "kthvalue")), (k,), dim, keepdim, {})
+
+
+@override(*named("quantile nanquantile"))
+def quantile(
+    func: Function,
+    input: Any,
+    q: Any,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+) -> Tensor:
+    what, source = name_of(func), contents(batch_of(input, name_of(func)))
+    values, q = source.values, dense(q, what)
+    if dim is None:
+        if source.shape.batch_axis() is None or keepdim:
+            refuse(f"{what} without a dimension", source)
+        return func(values, q, interpolation=interpolation)
+    # torch checks the arguments on one element, and the result has the shape of q.
+    checked = func(values.new_zeros(1), q, interpolation=interpolation)
+    axis = source.shape.axis(dim)
+    source = within_items(source, axis, what)
+    if source.shape.is_ragged(axis):
+        lines, shares = lines_along(source, axis, what), checked + q
+        rows = quantiles(lines, shares, what == "nanquantile", interpolation)
+        parts = [_from_lines(part, source, lines.packed, (axis,), keepdim) for part in rows]
+    else:
+        packed = as_channel(source, axis)
+        place = packed.shape.packed_axis(axis)
+        rows = func(packed.values, q, place, keepdim, interpolation=interpolation)
+        parts = [
+            wrap_results(part * 1, packed, (axis,)) for part in (rows if checked.dim() else [rows])
+        ]
+    if checked.dim() == 0:
+        return parts[0]
+    return stack(torch.stack, parts) if isinstance(parts[0], RaggedBatch) else torch.stack(parts)
 
 
 def _one_axis(

@@ -375,6 +375,36 @@ def atom_order(shape: Shape) -> tuple[tuple[int, ...], tuple[tuple[int, int], ..
     return tuple(order), tuple(spans)
 
 
+def side_axes(shape: Shape) -> list[int]:
+    """The axis of each side, in a shape with one atom for each axis."""
+    return [shape.axes.index(side) for side in SIDES[: len(shape.fixed)]]
+
+
+def channel_axes(shape: Shape) -> list[int]:
+    return [axis for axis in range(shape.rank) if shape.is_channel(axis)]
+
+
+@rule
+def order_of_points(shape: Shape, indexed: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    """From [N if not indexed, `rank` dimensions of points, other channels] to torch's order, in
+    which the points take the place of the indexed axes if those adjoin, or else come first."""
+    others = [axis for axis in range(shape.rank) if axis not in indexed]
+    channels = [axis for axis in others if shape.is_channel(axis)]
+    first = len(others) - len(channels)
+    order = [first + rank + channels.index(axis) if axis in channels else 0 for axis in others]
+    place = min(indexed) if max(indexed) - min(indexed) < len(indexed) else 0
+    return (*order[:place], *range(first, first + rank), *order[place:])
+
+
+@rule
+def unfolding(shape: Shape, axis: int, gapless: bool) -> tuple[Shape, int, tuple[int, ...]]:
+    """With a channel for the elements of windows along an axis, its place in the packed tensor,
+    and the permutation that moves it last."""
+    result, place = inserting(shape, axis + 1)
+    order = [other for other in range(result.rank) if other != axis + 1]
+    return result if gapless else sliced(result, axis + 1, False), place, (*order, axis + 1)
+
+
 def channels_before_batch(shape: Shape) -> int:
     atoms = "".join(shape.axes)
     return len(channels_in(atoms.partition(BATCH)[0])) if BATCH in atoms else 0
