@@ -2,7 +2,6 @@
 
 import math
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from packed_ops import check_derivatives
 from torchragged import _C
 from torchragged._ops import conv, norm, pool, reduce, resample
 from torchragged._overrides import image_reductions
+from torchragged._shape.geometry import Geometry
 
 ops = torch.ops.torchragged
 WITH_EMPTY = ((0, 3), (2, 3), (1, 0), (0, 0), (1, 2), (4, 0))
@@ -126,7 +126,7 @@ def test_composed_reductions_take_empty_lines(name):
     alone, *arguments = REDUCTIONS[name]
     x, sizes = lines(WITH_EMPTY, 2)
     areas = sizes.prod(1)
-    geometry = SimpleNamespace(sizes=sizes, pixels=len(x), count=len(sizes), areas=lambda: areas)
+    geometry = Geometry.of_sides(sizes, name)
     actual = getattr(image_reductions, name)(x, geometry, [1], *arguments)
     assert_close(actual[:, 0], torch.stack([alone(part) for part in x.split(areas.tolist())]))
 

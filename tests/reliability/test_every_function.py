@@ -26,6 +26,9 @@ NOT_PER_IMAGE = """
     new_tensor new_zeros numel shape size split split_with_sizes tensor_split unbind untyped_storage
     values __getitem__ __setitem__ __reversed__
 """
+# With no dimension, or with 0 or -1, these do not leave a result for each image in dimension 0.
+SPANS_IMAGES = "argmax argmin flatten flip ravel reshape tile topk unsqueeze unsqueeze_ view"
+ACTS_ON_DIMENSION_0 = "flipud nanquantile quantile rot90 vsplit"
 
 
 def call(function, x, y, arguments):
@@ -63,9 +66,25 @@ def raises_alone(function, x, y, arguments):
     return False
 
 
+def compare_with_dense(function, arguments):
+    """For what spans the images or moves their axis: a batch of equal sizes is a dense one."""
+    x, y = (batch([(5, 7)] * 3).sigmoid() for _ in range(2))
+    results = [
+        call(function, *pair, arguments) for pair in ((x, y), (x.to_padded(), y.to_padded()))
+    ]
+    for actual, expected in zip(*map(leaves, results), strict=True):
+        actual = actual.to_padded() if isinstance(actual, RaggedBatch) else actual
+        assert actual.shape == expected.shape
+        if expected.numel():
+            assert_close(actual, expected)
+
+
 def compare(function, x, y, arguments, result):
-    if name_of(function) == "flip" and arguments == (0,):
-        return  # Reverses the images.
+    name = name_of(function)
+    if name in SPANS_IMAGES.split() and arguments in ((), (0,), (-1,)):
+        return compare_with_dense(function, arguments)
+    if name in ACTS_ON_DIMENSION_0.split():
+        return compare_with_dense(function, arguments)
     alone = [
         leaves(call(function, x[i][None].contiguous(), y[i][None].contiguous(), arguments))
         for i in range(len(x))

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from alone import batch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import torchragged
 from torchragged import RaggedBatch, _compat
@@ -24,9 +25,8 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         with _compat.as_packed():
             if op.namespace == "torchragged":
-                self.calls.append(
-                    (op, [x.detach().clone() if torch.is_tensor(x) else x for x in args])
-                )
+                copies = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), args)
+                self.calls.append((op, copies))
             return op(*args, **(kwargs or {}))
 
 
@@ -49,6 +49,7 @@ def valid_calls(device):
             F.interpolate(x, (h + 1, w)),
             F.pad(x, (1, 1, 1, 0), "reflect").flip(2),
             F.pad(F.pixel_shuffle(x, 2), (1, w), value=2),
+            x.cumsum(2) + x.cumprod(3) + x.logcumsumexp(3) + x.cummax(3).values,
         ]
         RaggedBatch.from_images([torch.rand(3, 2, 5), torch.rand(3, 4, 1)])
         sum(result.sum() for result in results).backward()
@@ -89,6 +90,8 @@ def test_ops_survive_corrupt_arguments(backend):
             changed = list(arguments)
             for place in rng.sample(range(len(changed)), rng.choice([1, 1, 2])):
                 changed[place] = corrupt(changed[place], rng)
+            if op is torch.ops.torchragged.strided_copy.default:
+                changed[2] = min(changed[2], 2**20)  # Any size is valid, as for torch.zeros.
             try:
                 op(*changed)
                 accepted.add(op)
@@ -99,9 +102,10 @@ def test_ops_survive_corrupt_arguments(backend):
     assert len(refused) >= 22
 
 
-def test_corrupt_fields_of_a_saved_batch():
+@pytest.mark.parametrize("swapped", [False, True], ids=["format 1", "format 2"])
+def test_corrupt_fields_of_a_saved_batch(swapped):
     rng = random.Random(0)
-    rebuild, fields = batch().__reduce_ex__(2)
+    rebuild, fields = (batch().mT if swapped else batch()).__reduce_ex__(2)
     for _ in range(500):
         changed, place = list(fields), rng.randrange(len(fields))
         changed[place] = corrupt(changed[place], rng)
@@ -135,7 +139,7 @@ def test_corrupt_bytes_of_a_saved_batch():
 def test_a_later_format_is_named():
     class FromTheFuture:
         def __reduce__(self):
-            return torchragged._rebuild_batch, (2, "anything")
+            return torchragged._rebuild_batch, (3, "anything")
 
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+    with pytest.raises(ValueError, match=r"format 3.*upgrade"):
         pickle.loads(pickle.dumps(FromTheFuture()))

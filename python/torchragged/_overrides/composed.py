@@ -35,7 +35,8 @@ def stack_along(func: Function, tensors: Sequence[Any]) -> Tensor:
 
 
 @override(*named("vsplit hsplit dsplit"))
-def split_along(func: Function, input: Any, sections: Sequence[int] | int) -> Any:
+def split_along(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
+    sections = args if len(args) > 1 else [*args, *kwargs.values()][0]
     axis = _axis_by_name(func, batch_of(input, name_of(func)))
     if not isinstance(sections, int):
         return split(torch.tensor_split, input, sections, axis)

@@ -39,6 +39,7 @@ from torchragged._shape.dim import (
     has_dim,
     is_inferred,
     make_dim,
+    show_sizes,
 )
 from torchragged._shape.geometry import Geometry
 from torchragged._shape.shape import BATCH, Shape
@@ -252,6 +253,8 @@ def _repeated(packed: Packed, axis: int, times: Any, inside: bool) -> Packed:
 def _repeat(input: Tensor, counts: Sequence[Any]) -> Tensor:
     if isinstance(input, Dim):
         unsupported("repeat of a size")
+    if any(not isinstance(times, Dim) and times < 0 for times in counts):
+        raise RuntimeError(f"repeat: a count is negative in {show_sizes(counts)}")
     if isinstance(input, RaggedBatch):
         packed = contents(input)
     else:

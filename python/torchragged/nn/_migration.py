@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from torchragged import _compat
+from torchragged import _compat, _dynamo
 from torchragged.nn._old_tracing import old_layout
 from torchragged.nn._part import member
 from torchragged.nn._rewrite import Recipe, fold
+from torchragged.nn.tracing import ON_OLD_GRAPH
 
 _FOLDED_KEY = re.compile(r"fused_\d+(_again)*\.(weight|bias)")
 
@@ -120,14 +121,17 @@ class FirstCall:
             self.done = True
 
 
-def watch(graph_module: nn.Module) -> None:
+def _watch(graph_module: nn.Module) -> None:
     for name, layer in graph_module.named_children():
         if _FOLDED_KEY.fullmatch(f"{name}.weight") and not hasattr(layer, "_first_call"):
             hook = vars(layer)["_first_call"] = FirstCall()
             layer.register_forward_pre_hook(hook)
 
 
-@torch.compiler.assume_constant_result  # So that it runs, and is not traced.
+ON_OLD_GRAPH.append(_watch)
+
+
+@_dynamo.constant_while_tracing  # So that it runs, and is not traced.
 def _link_parts() -> None:
     """The release tied each such module to its graph with a partial, and with nothing else."""
     for tie in gc.get_referrers(_compat._apply_to_both):

@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -61,15 +61,17 @@ def augmented(target: Any, operand: Any, *, name: str) -> Any:
     return getattr(operator, name)(target, operand)
 
 
+ON_OLD_GRAPH: list[Callable[[nn.Module], None]] = []  # `_migration.py` fills it.
+
+
 class _Tracer(fx.Tracer):
     """The pickles of release 0.1.0 name this as the class that rebuilds their graph."""
 
     proxy_buffer_attributes = True
 
     def trace(self, root: Any, concrete_args: Any = None) -> fx.Graph:
-        from torchragged.nn._migration import watch  # Which imports this file.
-
-        watch(root)
+        for callback in ON_OLD_GRAPH:
+            callback(root)
         return super().trace(root, concrete_args)
 
 
