@@ -137,8 +137,7 @@ def check_idiom(line, sizes=SIZES, device="cpu", run=None):
             actual = parts[index].cpu()
             assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
             assert actual.requires_grad == wanted.requires_grad
-            if wanted.numel():
-                assert_close(actual, wanted)
+            assert_close(actual, wanted)
             weights = torch.randn(wanted.shape, dtype=torch.float64)
             actual_loss = actual_loss + (actual * weights).sum()
             expected_loss = expected_loss + (wanted * weights).sum()

@@ -22,7 +22,7 @@ def sizes_of(images):
 
 def assert_close(actual, expected, tolerance=None):
     """Compares element by element; non-finite values must match exactly."""
-    if not expected.is_floating_point():
+    if not expected.is_floating_point() or not expected.numel():
         torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0)
         return
     tolerance = TOLERANCE[actual.dtype] if tolerance is None else tolerance

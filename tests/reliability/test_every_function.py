@@ -74,9 +74,7 @@ def compare_with_dense(function, arguments):
     ]
     for actual, expected in zip(*map(leaves, results), strict=True):
         actual = actual.to_padded() if isinstance(actual, RaggedBatch) else actual
-        assert actual.shape == expected.shape
-        if expected.numel():
-            assert_close(actual, expected)
+        assert_close(actual, expected)
 
 
 def compare(function, x, y, arguments, result):
