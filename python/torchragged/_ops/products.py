@@ -3,8 +3,9 @@
 Each label stands in at least two of the three tensors, so a gradient is another such product.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,19 +32,44 @@ def dense_product(a: Tensor, left: Labels, b: Tensor, right: Labels, output: Lab
     return product.view(sizes).permute(places(output, parts.result()))
 
 
-def _items(values: Tensor, sizes: Tensor, order: list[int]) -> list[Tensor]:
-    """Views of the items, with their sides and then their channels put in this order."""
-    sides = sizes.numpy()
-    count, rank = sides.shape
-    table = np.empty((2, count, rank + values.dim()), np.int64)
-    extents, strides = table
-    extents[:, 1 : rank + 1], extents[:, rank + 1 :] = sides, values.shape[1:]
-    strides[:, rank:] = values.stride()
-    strides[:, :rank] = sides[:, ::-1].cumprod(1)[:, ::-1] * values.stride(0)
-    if sides.prod(1).sum() != len(values):
-        raise RuntimeError(f"item_products: the sizes do not add up to {len(values)} rows")
-    starts = strides[:, 0].cumsum() - strides[:, 0] + values.storage_offset()
-    return list(map(values.as_strided, *table[:, :, 1:][:, :, order].tolist(), starts.tolist()))
+class _Items:
+    """The items of a packed tensor, with their sides and channels sorted into three groups."""
+
+    def __init__(self, values: Tensor, sizes: Tensor, labels: Sequence[int], *parts: Labels):
+        sides = sizes.numpy()
+        count, rank = sides.shape
+        if sides.prod(1).sum() != len(values):
+            raise RuntimeError(f"item_products: the sizes do not add up to {len(values)} rows")
+        # Column 0 stands for a whole item, and the others for the labels.
+        extents, strides = np.ones((2, count, 1 + len(labels)), np.int64)
+        extents[:, 1 : rank + 1], extents[:, rank + 1 :] = sides, values.shape[1:]
+        strides[:, :rank] = sides[:, ::-1].cumprod(1)[:, ::-1] * values.stride(0)
+        strides[:, rank:] = values.stride()
+        self.values, self.extents, self.strides = values, extents, strides
+        self.starts = (strides[:, 0].cumsum() - strides[:, 0] + values.storage_offset()).tolist()
+        ones = (extents == 1).all(0).tolist()
+        columns = [[1 + place for place in places(part, labels)] for part in parts]
+        self.groups = [[column for column in own if not ones[column]] or [0] for own in columns]
+        self.shapes = np.stack([extents[:, own].prod(1) for own in self.groups], 1).tolist()
+
+    def are_matrices(self) -> bool:
+        """Whether one stride can step through each group."""
+        spans = self.extents * self.strides
+        pairs = [pair for own in self.groups for pair in itertools.pairwise(own)]
+        return all((self.strides[:, outer] == spans[:, inner]).all() for outer, inner in pairs)
+
+    def _views(self, shapes: list[list[int]], columns: list[int]) -> Iterator[Tensor]:
+        return map(self.values.as_strided, shapes, self.strides[:, columns].tolist(), self.starts)
+
+    def apart(self) -> Iterator[Tensor]:
+        columns = [column for own in self.groups for column in own]
+        return self._views(self.extents[:, columns].tolist(), columns)
+
+    def matrices(self) -> Iterator[Tensor]:
+        """Views if they can be, and otherwise copies."""
+        if self.are_matrices():
+            return self._views(self.shapes, [own[-1] for own in self.groups])
+        return map(Tensor.reshape, self.apart(), self.shapes)
 
 
 def _item_products(
@@ -62,19 +88,18 @@ def _item_products(
         a, b, a_sizes, b_sizes, left, right = b, a, b_sizes, a_sizes, right, left
         rows, columns = columns, rows
     result = a.new_empty(shape)
-    lefts = _items(a, a_sizes, places(stack + rows + inner, left))
-    rights = _items(b, b_sizes, places(stack + inner + columns, right))
-    targets = _items(result, sizes, places(stack + rows + columns, output))
-    first, second = len(stack), len(stack) + len(rows)
-    for x, y, target in zip(lefts, rights, targets, strict=True):
-        own = target.shape
-        count, height, width = own[:first].numel(), own[first:second].numel(), own[second:].numel()
-        depth = x.shape[second:].numel()
-        x, y = x.reshape(count, height, depth), y.reshape(count, depth, width)
+    lefts = _Items(a, a_sizes, left, stack, rows, inner).matrices()
+    rights = _Items(b, b_sizes, right, stack, inner, columns).matrices()
+    targets = _Items(result, sizes, output, stack, rows, columns)
+    if not targets.are_matrices():
+        for product, target in zip(map(torch.bmm, lefts, rights), targets.apart(), strict=True):
+            target.copy_(product.view(target.shape))
+        return result
+    for x, y, target in zip(lefts, rights, targets.matrices(), strict=True):
         if target.is_contiguous():
-            torch.bmm(x, y, out=target.view(count, height, width))
+            torch.bmm(x, y, out=target)
         else:
-            target.copy_(torch.bmm(x, y).view(own))
+            target.copy_(torch.bmm(x, y))
     return result
 
 

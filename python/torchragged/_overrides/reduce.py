@@ -1,5 +1,6 @@
 """Reductions along any axes: over channels, over each image's own sides, or over the batch."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchragged._batch import RaggedBatch, contents, result_of, wrap, wrap_like
+from torchragged._ops.softmax import item_softmax
 from torchragged._overrides import autocast, image_reductions
 from torchragged._overrides.along_axis import order_statistic, products, quantiles
 from torchragged._overrides.along_channels import wrap_results
@@ -393,8 +395,21 @@ def softmax(
         normalized = torch.log_softmax if what == "log_softmax" else torch.softmax
         return wrap(*packed.like(normalized(packed.values, packed.shape.packed_axis(axis), dtype)))
     packed = within_items(packed, axis, what)
+    around = shapes.sides_around(packed.shape, axis)
+    if what != "log_softmax" and around and _are_scores(packed, axis):
+        values = (
+            autocast.for_op("softmax", packed.values) if dtype is None else packed.values.to(dtype)
+        )
+        sizes = torch.stack([packed.geometry.product(sides) for sides in around], 1)
+        return wrap(*packed.like(item_softmax(values, sizes)))
     packed = arranged(packed, for_reducing(packed.shape, (axis,)))
     values = autocast.for_op("softmax", packed.values) if dtype is None else packed.values.to(dtype)
     lines = packed.geometry.lines(shapes.sides_outside(packed.shape, (axis,)))
     logs = image_reductions.log_softmax(values, lines, packed.shape.packed_axes([axis]))
     return wrap(*packed.like((logs if what == "log_softmax" else logs.exp()).to(values.dtype)))
+
+
+def _are_scores(packed: Packed, axis: int) -> bool:
+    """Many lines in each item, and no channels for the per-image kernels to work across."""
+    others = shapes.has_sides_outside(packed.shape, (axis,))
+    return others and math.prod(packed.channels()) == 1 and packed.values.is_floating_point()

@@ -336,6 +336,13 @@ def has_sides_outside(shape: Shape, axes: tuple[int, ...]) -> bool:
     return any(shape.is_ragged(axis) for axis in range(shape.rank) if axis not in axes)
 
 
+@rule
+def sides_around(shape: Shape, axis: int) -> tuple[str, str, str] | None:
+    """The sides before an axis in memory, its own and those after it, if it is a run of sides."""
+    before, own, after = SIDES[: len(shape.fixed)].partition(shape.axes[axis])
+    return (before, own, after) if own else None
+
+
 def is_one_of_two_sides(shape: Shape, axes: tuple[int, ...]) -> bool:
     """Whether just one of an image's H and W is among these axes."""
     sides = [atoms for atoms in shape.axes if sides_in(atoms)]
