@@ -253,6 +253,12 @@ def from_plain(tensor: Tensor, like: Packed, batched: bool, what: str) -> Packed
     return Packed(values, geometry, shape)
 
 
+def with_dense_windows(windows: Packed, tensor: Tensor) -> Packed:
+    """A plain tensor with a row for each of these windows, which are the rows of their batch."""
+    axes = [windows.shape.axes[0], *["."] * (tensor.dim() - 1)]
+    return Packed(tensor, windows.geometry, shapes.spelled(axes, windows.shape.fixed))
+
+
 def as_tables(tensor: Tensor, count: int) -> Packed:
     """A plain tensor of which each of so many items has all."""
     geometry = Geometry.of_sides(torch.empty(count, 0, dtype=torch.int64, device="cpu"), "a table")

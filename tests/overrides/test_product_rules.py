@@ -127,11 +127,13 @@ def test_calls(name, calls):
     assert [name for name in seen.names if name in ("bmm", "mm", "item_products")] == calls
 
 
-def test_second_derivatives():
+@pytest.mark.parametrize("dim", [2, 3])
+def test_second_derivatives(dim):
     x = batch([(2, 2), (1, 3)])
 
     def function(values):
-        return PRODUCTS["attention"](RaggedBatch.from_packed(values, x.image_sizes)).values()
+        q = heads(RaggedBatch.from_packed(values, x.image_sizes))
+        return ((q @ q.mT).softmax(dim) @ q).values()
 
     assert torch.autograd.gradgradcheck(function, x.values().requires_grad_())
 
@@ -141,6 +143,8 @@ def test_opcheck():
     a, b = (torch.randn(5, n, dtype=torch.float64, requires_grad=True) for n in (2, 4))
     arguments = a, b, sizes, sizes, sizes[:, :0], [0, 1], [0, 2], [1, 2], [3, 2, 4]
     torch.library.opcheck(torch.ops.torchragged.item_products, arguments)
+    lines = torch.tensor([[1, 3, 1], [2, 0, 1], [1, 1, 2]])
+    torch.library.opcheck(torch.ops.torchragged.item_softmax, (a, lines))
     with pytest.raises(RuntimeError, match="do not add up to 4 rows"):
         item_products(a[:4], *arguments[1:])
 
@@ -207,6 +211,7 @@ MISTAKES = {
     "torch.einsum('nchw,nc', x)": "names 2 operands",
     "torch.einsum('nc.w', x)": "only letters",
     "heads(x).flatten(0, 1) @ heads(x).transpose(0, 1).flatten(0, 1).mT": "different orders",
+    "torch.einsum('rc,rc->r', *[z.permute(2, 0, 3, 1).flatten(0, 2) for z in (x, x.mT)])": "orders",
 }
 
 

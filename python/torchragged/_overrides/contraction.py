@@ -14,6 +14,7 @@ from torchragged._packed import Packed, arranged, merged, permute, unsqueeze
 from torchragged._shape import shape as shapes
 from torchragged._shape.arrangement import for_reducing
 from torchragged._shape.geometry import ANY, ONE, Geometry
+from torchragged._shape.shape import Shape, rule
 from torchragged._shape.subscripts import Labels, places
 
 _ROWS = -1  # The label of a packed tensor's first dimension.
@@ -26,23 +27,28 @@ def _sides(factor: Factor) -> Labels:
 
 
 def _channels(factor: Factor) -> Labels:
-    return tuple([n for n in factor.labels if factor.packed.shape.is_channel(factor.axis(n))])
+    return tuple([n for n in factor.labels if factor.axes[n].atoms in shapes.CHANNELS])
 
 
 def _ragged(factor: Factor) -> Labels:
-    return tuple([label for label in _sides(factor) if factor.is_ragged(label)])
+    return tuple([label for label in _sides(factor) if factor.axes[label].is_ragged])
+
+
+@rule
+def _in_memory_order(fixed: tuple[int, ...], channels: int) -> Shape:
+    return shapes.spelled(["#"] * len(fixed) + ["."] * channels, fixed)
 
 
 def _new(
     values: Tensor, geometry: Geometry, fixed: Sequence[int], labels: Labels, shared: bool = False
 ) -> Factor:
-    axes = ["#"] * len(fixed) + ["."] * (len(labels) - len(fixed))
-    return Factor(Packed(values, geometry, shapes.spelled(axes, fixed)), labels, shared)
+    shape = _in_memory_order(tuple(fixed), values.dim() - 1)
+    return Factor(Packed(values, geometry, shape), labels, shared)
 
 
 def _summed(factor: Factor, needed: Labels) -> Factor:
     """Over the axes that neither the result nor another factor has."""
-    axes = tuple([factor.axis(label) for label in factor.labels if label not in needed])
+    axes = tuple([factor.axes[label].place for label in factor.labels if label not in needed])
     if not axes:
         return factor
     packed = arranged(factor.packed, for_reducing(factor.packed.shape, axes))
@@ -99,15 +105,15 @@ def _geometry(a: Factor, b: Factor, sides: Labels) -> Geometry:
     columns, ones = [], ""
     for label in sides:
         factor = a if label in a.labels else b
-        columns.append(factor.packed.lengths(factor.axis(label)))
-        ones += ONE if factor.is_one(label) else ANY
+        columns.append(factor.packed.lengths(factor.axes[label].place))
+        ones += ONE if factor.axes[label].is_one else ANY
     return Geometry.of_sides(torch.stack(columns, 1), "a product", ones)
 
 
 def _item_by_item(a: Factor, b: Factor, output: Labels) -> Factor:
     holders = [a if label in a.labels else b for label in output]
-    lengths = [0 if f.is_ragged(n) else f.static_size(n) for f, n in zip(holders, output)]
-    sides = tuple([n for factor, n in zip(holders, output) if factor.is_ragged(n)])
+    lengths = [0 if f.axes[n].is_ragged else f.axes[n].static_size for f, n in zip(holders, output)]
+    sides = tuple([n for factor, n in zip(holders, output) if factor.axes[n].is_ragged])
     if any(n not in a.labels for n in sides) and any(n not in b.labels for n in sides):
         # Attention's scores. With the heads as a side, each matrix lies in one piece.
         ahead = zip(output[: output.index(sides[0])], lengths)
@@ -136,7 +142,8 @@ def _product(a: Factor, b: Factor, needed: Labels, what: str) -> Factor:
         cast = autocast.for_convolution(a.packed.values, b.packed.values)
         if cast[0].dtype != cast[1].dtype:
             raise RuntimeError(f"{what}: got the dtypes {cast[0].dtype} and {cast[1].dtype}")
-        a, b = [f.with_packed(f.packed.like(values)) for f, values in zip((a, b), cast)]
+        if cast[0] is not a.packed.values or cast[1] is not b.packed.values:
+            a, b = [f.with_packed(f.packed.like(values)) for f, values in zip((a, b), cast)]
     if a.shared:
         a, b = b, a
     if b.shared or (_ragged(a) == _ragged(b) and all(label in output for label in _ragged(a))):

@@ -66,8 +66,8 @@ def einsum(func: Function, equation: Any, *given: Any) -> Tensor:
     if given[0].is_cuda:  # On the CPU, autocast reaches only the `bmm` inside.
         operands = [_in_lower_precision(operand) for operand in operands]
     if is_view:
-        packed, labels, _ = without_repeats(Factor(operands[0], subscripts.operands[0]), "einsum")
-        return result_of(permute(packed, rules.places(subscripts.output, labels)))
+        factor = without_repeats(Factor(operands[0], subscripts.operands[0]), "einsum")
+        return result_of(permute(factor.packed, rules.places(subscripts.output, factor.labels)))
     return _product(operands, subscripts, "einsum")
 
 

@@ -3,11 +3,9 @@
 import functools
 from typing import Any
 
-from torch import Tensor
-
 from torchragged._batch import RaggedBatch, contents, wrap
 from torchragged._overrides.registry import Function
-from torchragged._packed import Packed, arranged
+from torchragged._packed import arranged, with_dense_windows
 from torchragged._shape import shape as shapes
 from torchragged._shape.arrangement import MERGE, ROWS
 from torchragged._subclass import Handler, Subclass
@@ -27,14 +25,11 @@ def dense_on_windows(handler: Handler) -> Handler:
     @functools.wraps(handler)
     def either(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
         windows = type(input) is RaggedBatch and shapes.is_ragged_only_in_front(input._shape)
-        if not windows or not _is_dense([*args, *kwargs.values()]):
+        if not windows or kwargs.get("return_indices") or not _is_dense([*args, *kwargs.values()]):
             return handler(func, input, *args, **kwargs)
         packed = contents(input)
         packed = arranged(packed, ROWS + MERGE * (packed.shape.rank - 1))
-        result: Tensor = func(packed.values, *args, **kwargs)
-        shape = shapes.spelled(
-            [packed.shape.axes[0], *"." * (result.dim() - 1)], packed.shape.fixed
-        )
-        return wrap(*Packed(result.contiguous(), packed.geometry, shape))
+        result = func(packed.values, *args, **kwargs)
+        return wrap(*with_dense_windows(packed, result.contiguous()))
 
     return either

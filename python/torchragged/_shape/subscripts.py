@@ -4,7 +4,8 @@ import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torchragged._shape.shape import rule
+from torchragged._shape.geometry import ANY
+from torchragged._shape.shape import BATCH, Shape, rule, static_size
 
 Labels = tuple[int, ...]
 
@@ -80,6 +81,33 @@ def of_tensordot(first: int, second: int, own: Labels, other: Labels) -> Subscri
     right = [own[other.index(axis)] if axis in other else first + axis for axis in range(second)]
     output = [label for label in [*range(first), *right] if label not in own]
     return Subscripts((tuple(range(first)), tuple(right)), tuple(output))
+
+
+class Axis(NamedTuple):
+    place: int
+    atoms: str
+    parts: tuple[Any, ...]  # For each atom, its size if that is constant, and otherwise its name.
+    static_size: int
+    is_ragged: bool
+    is_one: bool
+    holds_batch: bool
+
+
+@rule
+def labelled_axes(
+    shape: Shape, channels: tuple[int, ...], ones: str, labels: Labels
+) -> dict[int, Axis]:
+    """What products ask about each axis, again and again. `ones` is the geometry's."""
+    axes = {}
+    for place, (label, atoms) in enumerate(zip(labels, shape.axes)):
+        sides, size = shape.ragged_sides(place), static_size(atoms, shape, (0, *channels))
+        parts = [
+            atom if atom in BATCH + sides else static_size(atom, shape, (0, *channels))
+            for atom in atoms
+        ]
+        is_one = BATCH not in atoms and ANY not in [ones[int(side)] for side in sides] and size == 1
+        axes[label] = Axis(place, atoms, tuple(parts), size, sides != "", is_one, BATCH in atoms)
+    return axes
 
 
 class Groups(NamedTuple):
