@@ -18,7 +18,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 def test_public_names():
     assert set(torchragged.__all__) == set(
         "Collate ImageFolder PixelBudgetSampler RaggedBatch channel_stats collate decollate fuse "
-        "nn per_image read_image exact_mode is_exact_mode_enabled set_exact_mode".split()
+        "adapt nn per_image read_image exact_mode is_exact_mode_enabled set_exact_mode".split()
     )
     assert set(torchragged.nn.__all__) == set(
         "Conv2d GlobalAvgPool2d Normalize SampleNorm functional".split()

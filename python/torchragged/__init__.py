@@ -1,6 +1,7 @@
 """Batch images of different sizes without resizing, cropping or padding."""
 
 from torchragged import _overrides, nn  # noqa: F401
+from torchragged._adapt.adapted import adapt
 from torchragged._batch import RaggedBatch, _rebuild_batch  # noqa: F401
 from torchragged._exact import exact_mode, is_exact_mode_enabled, set_exact_mode
 from torchragged._per_image import per_image
@@ -16,6 +17,7 @@ __all__ = [
     "ImageFolder",
     "PixelBudgetSampler",
     "RaggedBatch",
+    "adapt",
     "channel_stats",
     "collate",
     "decollate",

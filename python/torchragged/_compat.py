@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import checkpoint
 
 # Inside this guard a batch is its packed [P, C] tensor. torch's guide to subclasses uses it.
 as_packed = torch._C.DisableTorchFunctionSubclass
@@ -48,6 +49,12 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The two of the forward pass, and then the two of the backward pass."""
+    forward = [module._forward_hooks, module._forward_pre_hooks]
+    return [*forward, module._backward_hooks, module._backward_pre_hooks]
+
+
 def has_global_hooks() -> bool:
     """Whether hooks are registered for all modules at once."""
     return bool(torch.nn.modules.module._has_any_global_hook())
@@ -79,6 +86,38 @@ def find(path: str) -> Any:
 
 # Whether saved-tensor hooks are active; None if not. Only saves time.
 saved_tensor_hooks = find("_C._autograd._top_saved_tensors_default_hooks") or (lambda _: True)
+
+# Greenlets share their thread's stack of these, so `adapt` has to swap them.
+push_saved_tensor_hooks = find("_C._autograd._push_saved_tensors_default_hooks")
+pop_saved_tensor_hooks = find("_C._autograd._pop_saved_tensors_default_hooks")
+
+# The attribute through which `Module.compile` takes over one module's calls. Pickles leave it out.
+CALL_OVERRIDE = "_compiled_call_impl"
+
+# The base of every batch norm, timm's too.
+BatchNorm = find("nn.modules.batchnorm._BatchNorm")
+
+# How a checkpoint ends its rerun early. It is not a failure.
+StopRecomputation = checkpoint._StopRecomputationError
+
+# False inside the `forward` of an autograd.Function.
+forward_grad_enabled = find("_C._is_fwd_grad_enabled")
+
+
+def call_with_hooks(module: torch.nn.Module) -> Any:
+    """What `CALL_OVERRIDE` stands in for."""
+    return module._call_impl
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def mode_depths() -> tuple[int, int, Any]:
+    """Changes with every function mode, dispatch mode and `torch.func` transform."""
+    transforms = torch._C._functorch.maybe_current_level()
+    return torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack(), transforms
+
 
 # The assertion that timm's layers use, since it survives tracing.
 traced_assert = find("_assert")

@@ -7,65 +7,79 @@ import torch
 from torch import Tensor
 
 from torchragged import _dynamo
-from torchragged._batch import RaggedBatch, pack_images
+from torchragged._batch import RaggedBatch
+from torchragged._items import Axes, checked_ragged_option, chosen_axes, join_items
 from torchragged._nests import map_leaves
+from torchragged._splitting import Call, Name, Names, Parameters, Split, named_split
+
+Ragged = bool | Axes | None
 
 
-def per_image(fn: Callable[..., Any], *, ragged: bool | None = None) -> Callable[..., Any]:
+def per_image(
+    fn: Callable[..., Any], *, ragged: bool | int | Sequence[int] | None = None, split: Names = ()
+) -> Callable[..., Any]:
     """Returns a function, or for a module a module, that runs `fn` on each image in turn.
 
     Each RaggedBatch among the arguments, also inside tuples, lists and dicts, reaches `fn` as a
-    plain batch of one; other arguments are passed as they are. Each tensor that `fn` returns is
-    joined over the images: as a RaggedBatch whose last two dimensions are H and W if it has three
-    dimensions or more, and otherwise as a plain tensor. `ragged` overrides that choice.
+    plain batch of one, and so do the arguments that `split` names, by name or position. Others are
+    passed as they are. Each tensor that `fn` returns is joined over the images: as a RaggedBatch
+    whose last two dimensions are H and W if it has three dimensions or more, and otherwise as a
+    plain tensor. `ragged` overrides that choice with True, False or the ragged dimensions.
     Differentiable.
     """
+    axes = checked_ragged_option(ragged)
+    names = frozenset() if split == () else Parameters(fn).checked(split, "split")
     if isinstance(fn, torch.nn.Module):
-        return _PerImage(fn, ragged)
-    return lambda *args, **kwargs: _run(fn, ragged, args, kwargs)
+        return _PerImage(fn, axes, names)
+    return lambda *args, **kwargs: _run(fn, axes, names, (args, kwargs))
 
 
 class _PerImage(torch.nn.Module):
-    def __init__(self, module: torch.nn.Module, ragged: bool | None) -> None:
+    split: frozenset[Name] = frozenset()  # Pickles of release 0.1.0 have none.
+
+    def __init__(self, module: torch.nn.Module, ragged: Ragged, split: frozenset[Name]) -> None:
         super().__init__()
         self.module = module
         self.ragged = ragged
+        self.split = split
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return _run(self.module, self.ragged, args, kwargs)
+        return _run(self.module, self.ragged, self.split, (args, kwargs))
 
 
 @_dynamo.never_a_frame
-def _run(fn: Callable[..., Any], ragged: bool | None, args: Any, kwargs: Any) -> Any:
+def _run(fn: Callable[..., Any], ragged: Ragged, split: frozenset[Name], call: Call) -> Any:
     _dynamo.break_graph("per_image")
-    images: dict[int, Sequence[Tensor]] = {}
+    counts = set()
 
-    def unbind(value: Any) -> None:
-        if isinstance(value, RaggedBatch):
-            images[id(value)] = value._items()
+    def mark(value: Any) -> Any:
+        if not isinstance(value, RaggedBatch):
+            return value
+        counts.add(value._geometry.count)
+        return Split(value)
 
-    map_leaves(unbind, (args, kwargs))
-    counts = {len(parts) for parts in images.values()}
+    marked = map_leaves(mark, call)
     if not counts:
-        return fn(*args, **kwargs)
+        return fn(*call[0], **call[1])
     if len(counts) > 1:
         raise ValueError(f"per_image: the batches differ in length: {sorted(counts)}")
+    count = counts.pop()
+
+    def mark_named(name: Name, value: Any) -> Any:
+        return named_split(value, name, count, "per_image") if name in split else value
+
+    if split:
+        marked = map_leaves(mark, Parameters(fn).mapped(mark_named, call))
 
     def run_one(index: int) -> Any:
-        def pick(value: Any) -> Any:
-            if not isinstance(value, RaggedBatch):
-                return value
-            # A copy, so that `fn` may view it in any shape and write to it.
-            return images[id(value)][index].clone(memory_format=torch.contiguous_format)
+        args, kwargs = map_leaves(lambda x: x.entry(index) if isinstance(x, Split) else x, marked)
+        return fn(*args, **kwargs)
 
-        own_args, own_kwargs = map_leaves(pick, (args, kwargs))
-        return fn(*own_args, **own_kwargs)
-
-    results = [run_one(index) for index in range(counts.pop())]
+    results = [run_one(index) for index in range(count)]
     return map_leaves(lambda *parts: _join(parts, ragged), *results)
 
 
-def _join(parts: Sequence[Any], ragged: bool | None) -> Any:
+def _join(parts: Sequence[Any], ragged: Ragged) -> Any:
     first = parts[0]
     if not isinstance(first, Tensor):
         return None if first is None else list(parts)
@@ -77,8 +91,4 @@ def _join(parts: Sequence[Any], ragged: bool | None) -> Any:
                 f"per_image: the result for image {index} is {list(part.shape)}, "
                 "but it must keep the leading batch dimension of 1"
             )
-    if not (first.dim() >= 3 if ragged is None else ragged):
-        return torch.cat(list(parts))
-    if first.dim() < 3:
-        raise ValueError(f"per_image: a ragged result needs H and W, but got {list(first.shape)}")
-    return pack_images([part[0] for part in parts])
+    return join_items(parts, chosen_axes(ragged, first, "per_image"), "per_image")

@@ -1,0 +1,1 @@
+"""`torchragged.adapt`. docs/architecture.md says how its parts fit together."""

@@ -1,0 +1,82 @@
+"""Batch norm in training spans the batch, also where the code around it runs for each image."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import greenlet
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.jit import ScriptModule
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode
+
+from torchragged import _compat, _dynamo
+from torchragged._adapt.lockstep import Image
+from torchragged._adapt.rehearsal import batch_norm_arguments
+from torchragged._items import pack_items
+
+
+def spans_batch(module: Module) -> bool:
+    return isinstance(module, _compat.BatchNorm) and (
+        module.training or module.running_mean is None
+    )
+
+
+def check_can_span(modules: Iterable[Module]) -> None:
+    for module in modules:
+        if isinstance(module, torch.nn.SyncBatchNorm) and module.training:
+            distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+            if distributed and torch.distributed.get_world_size(module.process_group) > 1:
+                raise NotImplementedError(
+                    "adapt: SyncBatchNorm cannot train across processes. Use BatchNorm2d, which "
+                    "spans each process's images, or GroupNorm"
+                )
+        scripted = getattr(module, "original_name", "") if isinstance(module, ScriptModule) else ""
+        if "BatchNorm" in scripted and module.training:
+            raise cannot_span("it is compiled by TorchScript")
+
+
+def cannot_span(reason: str) -> Exception:
+    return NotImplementedError(
+        f"adapt: batch norm in training cannot span the batch, because {reason}. Put the norm in "
+        "eval mode, use GroupNorm or, for a checkpoint, pass use_reentrant=False"
+    )
+
+
+class Spanning(TorchFunctionMode):
+    """Makes a meeting of each call of the function, whichever module or function makes it."""
+
+    @_dynamo.never_a_frame
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not F.batch_norm and func is not torch.batch_norm:
+            return func(*args, **kwargs)
+        given, image = batch_norm_arguments(func, args, kwargs), greenlet.getcurrent()
+        if not given["training"] or not isinstance(image, Image):
+            return func(*args, **kwargs)
+        input, weight, bias = given["input"], given.pop("weight"), given.pop("bias")
+        topic = id(given["running_mean"]), input.shape[1]
+        with self:  # torch has taken this mode off for the call, and the other images need it.
+            if image.obstacle():
+                raise cannot_span(image.obstacle())
+            result = image.meet(topic, image.inside[-1] if image.inside else None, None, given)
+        channels = (-1, *[1] * (input.dim() - 2))
+        result = result if weight is None else result * weight.view(channels)
+        return (result if bias is None else result + bias.view(channels)).to(input.dtype)
+
+
+def normalized(calls: Sequence[dict[str, Any]]) -> list[Tensor]:
+    """Each image's input, of any rank, by the statistics of all."""
+    inputs = [call["input"].transpose(0, 1) for call in calls]
+    lines = [input.reshape(1, len(input), 1, input.shape[1:].numel()) for input in inputs]
+    filled = [line for line in lines if line.numel()]
+    if not filled:
+        return [call["input"].clone() for call in calls]
+    batch: Any = F.batch_norm(**calls[0] | {"input": pack_items(filled, (2, 3))})
+    parts = iter(batch._items())
+    results = [next(parts) if line.numel() else line for line in lines]
+    return [
+        torch.empty_like(call["input"]).copy_(result.reshape(input.shape).transpose(0, 1))
+        for call, input, result in zip(calls, inputs, results)
+    ]

@@ -1,0 +1,106 @@
+"""Handing each image its part of a packed result."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchragged._adapt import trees
+from torchragged._adapt.calls import Arguments
+from torchragged._adapt.watch import Refusal
+from torchragged._batch import RaggedBatch
+from torchragged._shape.dim import Dim
+
+
+class Share(NamedTuple):
+    """What a rehearsal showed of one tensor in a result."""
+
+    axis: int | None = None  # Where a plain tensor holds the images; None if it is for all of them.
+    order: tuple[int, ...] = ()  # An image's own dimensions in memory, unless it is contiguous.
+
+
+Form = tuple[Share, ...]
+
+
+def first_places(given: Sequence[Any], results: Sequence[Any]) -> list[int | None]:
+    """For each result that is an argument or an earlier result, its place among both."""
+    seen: dict[int, int] = {}
+    firsts = [
+        seen.setdefault(id(leaf), place) if isinstance(leaf, Tensor) else place
+        for place, leaf in enumerate([*given, *results])
+    ]
+    return [None if first == place else first for place, first in enumerate(firsts)][len(given) :]
+
+
+def _copy(part: Tensor, order: tuple[int, ...]) -> Tensor:
+    """Laid out as the image's own would be, and with a version of its own."""
+    if not order:
+        return part.clone(memory_format=torch.contiguous_format)
+    own = torch.empty_permuted(part.shape, order, dtype=part.dtype, device=part.device)
+    return own.copy_(part)
+
+
+class Outputs:
+    def __init__(self, arguments: Arguments, result: Any) -> None:
+        self.arguments, self.result, self.leaves = arguments, result, trees.leaves(result)
+        self.firsts = first_places(arguments.leaves, self.leaves)
+
+    def key(self) -> Hashable:
+        """Equal for results that one Form serves."""
+        kinds = [
+            (type(leaf), leaf.dim()) if isinstance(leaf, Tensor) and type(leaf) is not Dim else None
+            for leaf in self.leaves
+        ]
+        return trees.outline(self.result), tuple(kinds), tuple(self.firsts)
+
+    def form_like(self, alone: Sequence[Any]) -> Form:
+        """From what each image got alone."""
+        if any(trees.outline(own) != trees.outline(self.result) for own in alone):
+            raise Refusal("its result for a batch has another structure than for one image")
+        return tuple(map(_share, self.leaves, zip(*map(trees.leaves, alone))))
+
+    def check(self, form: Form) -> None:
+        total = sum(self.arguments.calls.rows)
+        for leaf, share in zip(self.leaves, form):
+            if share.axis is not None and (not total or leaf.shape[share.axis] % total):
+                raise Refusal("its result cannot be divided among the images")
+
+    def column(self, place: int, share: Share) -> list[Any]:
+        leaf, calls = self.leaves[place], self.arguments.calls
+        if isinstance(leaf, Dim):
+            return leaf.tolist()
+        if not isinstance(leaf, Tensor) or isinstance(leaf, torch.nn.Parameter):
+            return [leaf] * calls.count
+        if isinstance(leaf, RaggedBatch):
+            parts: Sequence[Tensor] = leaf._items()
+        elif share.axis is None:
+            parts = [leaf] * calls.count
+        else:
+            each = leaf.shape[share.axis] // sum(calls.rows)
+            parts = leaf.split([each * rows for rows in calls.rows], share.axis)
+        return [_copy(part, share.order) for part in parts]
+
+    def each(self, form: Form) -> list[Any]:
+        calls = self.arguments.calls
+        columns = list(calls.columns)
+        for place, (first, share) in enumerate(zip(self.firsts, form)):
+            columns.append(self.column(place, share) if first is None else columns[first])
+        own = columns[len(calls.columns) :]
+        return [
+            trees.with_leaves(self.result, [column[image] for column in own])
+            for image in range(calls.count)
+        ]
+
+
+def _share(leaf: Any, alone: Sequence[Any]) -> Share:
+    if not isinstance(leaf, Tensor) or isinstance(leaf, Dim):
+        return Share()
+    if not all(isinstance(own, Tensor) and own.dim() == leaf.dim() for own in alone):
+        raise Refusal("its result for a batch has other dimensions than for one image")
+    largest = max(alone, key=Tensor.numel)
+    order = () if largest.is_contiguous() else tuple(largest.dim_order())
+    if isinstance(leaf, RaggedBatch):
+        return Share(None, order)
+    longer = [axis for axis in range(leaf.dim()) if leaf.shape[axis] != alone[0].shape[axis]]
+    return Share(longer[0] if longer else None, order)

@@ -1,0 +1,164 @@
+"""Noticing and undoing what code leaves in attributes, and keeping the images' apart."""
+
+import contextlib
+import operator
+import types
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from torch.nn import Module
+
+from torchragged._adapt import trees
+from torchragged._adapt.reach import Reach
+
+Key = tuple[int, Hashable]  # A place's id, and a key in it if it is a dict.
+ABSENT = object()
+
+
+class Change(NamedTuple):
+    """For a place that is not a dict, the values are lists of all that it holds."""
+
+    old: Any
+    new: Any
+
+
+class _Cell:
+    """Lets a cell be read as a list is."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        self.cell = cell
+
+    def __iter__(self) -> Any:
+        with contextlib.suppress(ValueError):
+            yield self.cell.cell_contents
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _view(place: Any) -> Any:
+    if isinstance(place, dict):
+        return place.values() if type(place) is not dict else dict.values(place)
+    return _Cell(place) if isinstance(place, types.CellType) else place
+
+
+def _copy(place: Any) -> Any:
+    if type(place) is dict:
+        return place.copy()
+    return dict(place) if isinstance(place, dict) else list(_view(place))
+
+
+def _identical(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+class Snapshot:
+    def __init__(self, reach: Reach) -> None:
+        self.places = reach.places
+        self.views = list(map(_view, self.places.values()))
+        self.saved = list(map(_copy, self.places.values()))
+        self.lengths = list(map(len, self.views))
+        self.values = list(chain.from_iterable(self.views))
+
+    def changes(self) -> dict[Key, Change]:
+        # This runs at every switch between images, so the usual answer takes no loop in Python.
+        if self.lengths == list(map(len, self.views)) and all(
+            map(operator.is_, chain.from_iterable(self.views), self.values)
+        ):
+            return {}
+        found: dict[Key, Change] = {}
+        for place, view, saved in zip(self.places.values(), self.views, self.saved):
+            if not isinstance(saved, dict):
+                if not _identical(view, saved):
+                    found[id(place), None] = Change(saved, list(view))
+            elif not _identical(view, saved.values()):
+                for key in {**saved, **place}:
+                    change = Change(saved.get(key, ABSENT), place.get(key, ABSENT))
+                    if change.old is not change.new:
+                        found[id(place), key] = change
+        return found
+
+    def put(self, key: Key, value: Any) -> None:
+        place = self.places[key[0]]
+        if isinstance(place, dict):
+            if value is ABSENT:
+                place.pop(key[1], None)
+            else:
+                place[key[1]] = value
+        elif isinstance(place, types.CellType):
+            place.cell_contents = value[0] if value else None
+        else:
+            place.clear()
+            (place.update if isinstance(place, set) else place.extend)(value)
+
+    def restore(self) -> None:
+        for key, change in self.changes().items():
+            self.put(key, change.old)
+
+
+class Privacy:
+    """Each image sees the model as the call found it, with only its own assignments.
+
+    The exceptions are `tallies`, such as counters and logs, and what only hooks can reach.
+    """
+
+    def __init__(self, reach: Reach, tallies: set[Key], count: int) -> None:
+        self.reach, self.tallies = reach, tallies
+        self.common = Snapshot(reach)
+        self.own: list[dict[Key, Change]] = [{} for _ in range(count)]
+
+    def enter(self, image: int) -> None:
+        for key, change in self.own[image].items():
+            self.common.put(key, change.new)
+
+    def leave(self, image: int) -> None:
+        changes = self.common.changes()
+        public = [key for key in changes if key in self.tallies or key[0] not in self.reach.owners]
+        self.own[image] = self._hide(changes, public)
+
+    def leave_together(self, images: Sequence[int], written: Iterable[Key]) -> None:
+        """After code that ran once for all of these, in the state of the first."""
+        self._hide(self.common.changes(), written)
+        for image in images:
+            for key in written:
+                self.own[image].pop(key, None)
+
+    def _hide(self, changes: dict[Key, Change], public: Iterable[Key]) -> dict[Key, Change]:
+        private = {key: change for key, change in changes.items() if key not in public}
+        for key, change in private.items():
+            self.common.put(key, change.old)
+        if len(private) < len(changes):
+            self.common = Snapshot(self.reach)
+        return private
+
+    def agree(self, images: Sequence[int], module: Module) -> bool:
+        """Whether these images have left a module and its children in the same state."""
+        keys = {key for image in images for key in self.own[image]}
+        inside = set(module.modules()) if keys else set()
+        for key in keys:
+            if not inside.isdisjoint(self.reach.owners[key[0]]):
+                first, *others = [self.own[image].get(key) for image in images]
+                if first is None or not all(own and _equal(first.new, own.new) for own in others):
+                    return False
+        return True
+
+    def publish(self) -> None:
+        """Leaves each module as the last image to change it did, since a mix of two images'
+        attributes may be a state that its code never makes. Added entries are all kept."""
+        owners = self.reach.owners
+        last = {owners[key[0]][0]: image for image, own in enumerate(self.own) for key in own}
+        for image, own in enumerate(self.own):
+            for key, (old, new) in own.items():
+                place = self.reach.places[key[0]]
+                if isinstance(place, list) and _identical(old, new[: len(old)]):
+                    place.extend(new[len(old) :])
+                elif last[owners[key[0]][0]] == image or (
+                    old is ABSENT and key[0] not in self.reach.internal
+                ):
+                    self.common.put(key, new)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    pairs = map(trees.same, trees.leaves(first), trees.leaves(second))
+    return trees.outline(first) == trees.outline(second) and all(pairs)
