@@ -102,6 +102,7 @@ StopRecomputation = checkpoint._StopRecomputationError
 
 # False inside the `forward` of an autograd.Function.
 forward_grad_enabled = find("_C._is_fwd_grad_enabled")
+set_forward_grad = forward_ad._set_fwd_grad_enabled
 
 
 def call_with_hooks(module: torch.nn.Module) -> Any:

@@ -1,7 +1,6 @@
 """The settings that `with` blocks change. They belong to a thread, which its greenlets share."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +11,6 @@ from torchragged import _compat
 from torchragged._exact import is_exact_mode_enabled
 
 _DEVICES = ("cpu", "cuda")
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 Hooks = tuple[Any, Any]
 
@@ -67,11 +65,8 @@ def stream() -> Any:
 
 
 def in_autograd_function() -> bool:
-    """Whether this greenlet is in the `forward` of one, as in a reentrant checkpoint."""
-    frame: Any = None if torch.is_grad_enabled() else sys._getframe()
-    while frame is not None and frame.f_code is not _APPLY:
-        frame = frame.f_back
-    return frame is not None
+    """Whether this is in the `forward` of one, as in a reentrant checkpoint."""
+    return not _compat.forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def may_be_replayed() -> bool:

@@ -130,6 +130,11 @@ class Lockstep:
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
         """The modules must be `intercepted`."""
+        # Inside a reentrant checkpoint, this lets one that an image enters be noticed too.
+        with _compat.set_forward_grad(not self.ambient.inference):
+            return self._run(calls)
+
+    def _run(self, calls: Sequence[Call]) -> list[Any]:
         images = [Image(self, index, call) for index, call in enumerate(calls)]
         privacy = Privacy(self.reach, self.tallies, len(images))
         try:

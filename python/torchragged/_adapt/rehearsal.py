@@ -15,6 +15,7 @@ from torchragged._adapt.reach import Reach
 from torchragged._adapt.watch import Refusal, Undo, Watch
 from torchragged._batch import RaggedBatch
 from torchragged._shape.dim import Dim
+from torchragged._shape.shape import BATCH
 
 _SEED = 0x7A66ED
 _DROPOUTS = set("alpha_dropout dropout dropout1d dropout2d dropout3d feature_alpha_dropout".split())
@@ -116,6 +117,8 @@ class Tracking(Steady):
         )
         if sources and name in _TO_PYTHON:
             self._refuse(f"it reads values of the whole batch, with {name.strip('_')}")
+        if name == "unbind" and sources and _unbinds_images(*args, **kwargs):
+            self._refuse("it takes the batch apart")
         if sources and self.poisoned and name in ("binary_cross_entropy", *_OTHER_DRAWS):
             raise Inconclusive
         result = super().run(func, name, args, kwargs)
@@ -143,6 +146,10 @@ class Tracking(Steady):
     def _refuse(self, reason: str) -> None:
         self.refusal = reason
         raise Refusal(reason)
+
+
+def _unbinds_images(input: Tensor, dim: int = 0) -> bool:
+    return isinstance(input, RaggedBatch) and input._shape.axes[dim] == BATCH
 
 
 @contextlib.contextmanager
