@@ -160,23 +160,35 @@ MODELS = {
 
 
 def detector(name):
-    """With a small backbone, and otherwise as torchvision builds it."""
-    from torchvision.models import detection, resnet18
-    from torchvision.models.detection.backbone_utils import _resnet_fpn_extractor
+    """With a narrow backbone and narrow heads, and otherwise as torchvision builds it."""
+    from torchvision.models import detection
+    from torchvision.models.detection import faster_rcnn, mask_rcnn
+    from torchvision.models.detection.backbone_utils import BackboneWithFPN
     from torchvision.ops.feature_pyramid_network import LastLevelP6P7
-    from torchvision.ops.misc import FrozenBatchNorm2d
 
-    options = {"num_classes": 3, "min_size": 64, "max_size": 128}
-    body = resnet18(norm_layer=FrozenBatchNorm2d)
-    if name.endswith("RCNN"):
-        backbone = _resnet_fpn_extractor(body, 3)
-        options |= {"box_detections_per_img": 4, "box_batch_size_per_image": 1000}
+    two_stage, width = name.endswith("RCNN"), 32
+    layers = [torch.nn.Conv2d(3, width, 7, 4 if two_stage else 8, 3)]
+    for _ in range(3 if two_stage else 2):
+        layers += [torch.nn.ReLU(), torch.nn.Conv2d(width, width, 3, 2, 1)]
+    levels = {str(place): str(place // 2) for place in range(0, len(layers), 2)}
+    extra = None if two_stage else LastLevelP6P7(width, width)
+    body = torch.nn.Sequential(*layers)
+    backbone = BackboneWithFPN(body, levels, [width] * len(levels), width, extra)
+    options = {"min_size": 64, "max_size": 128}
+    if two_stage:
         options |= {f"rpn_post_nms_top_n_{mode}": 6 for mode in ("train", "test")}
-        # Every candidate is sampled, so that the losses do not depend on the random state.
-        options |= {"rpn_batch_size_per_image": 100_000}
+        options |= {
+            "box_head": faster_rcnn.TwoMLPHead(width * 49, 16),
+            "box_predictor": faster_rcnn.FastRCNNPredictor(16, 3),
+            "box_detections_per_img": 4,
+            # Every candidate is sampled, so that the losses do not depend on the random state.
+            "rpn_batch_size_per_image": 100_000,
+        }
     else:
-        backbone = _resnet_fpn_extractor(body, 3, [2, 3, 4], LastLevelP6P7(256, 256))
-        options |= {"score_thresh": 0.0, "topk_candidates": 20}
+        options |= {"num_classes": 3, "score_thresh": 0.0, "topk_candidates": 20}
+    if name == "MaskRCNN":
+        options["mask_head"] = mask_rcnn.MaskRCNNHeads(width, [8], 1)
+        options["mask_predictor"] = mask_rcnn.MaskRCNNPredictor(8, 8, 3)
     return getattr(detection, name)(backbone, **options)
 
 

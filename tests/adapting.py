@@ -74,7 +74,8 @@ def _pairs(joined, alone):
             assert entry.keys() == own[0].keys()
             yield from zip(entry.values(), own[0].values())
     elif trees.branches(first) is not None:
-        assert type(joined) is type(first) and len(joined) == len(first)
+        assert type(joined) is type(first)
+        assert trees.branches(joined).keys() == trees.branches(first).keys()
         for key, part in trees.branches(joined).items():
             yield from _pairs(part, [trees.branches(own)[key] for own in alone])
 

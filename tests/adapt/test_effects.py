@@ -367,7 +367,7 @@ def test_batch_norm_spans_the_batch_and_updates_once(name, momentum):
     nn.init.normal_(norm.weight)
     model = Model(lambda self, x: self.norm(shaped(ramp(x))), norm=norm)
     adapted = adapt(model)
-    for sizes in (SIZES, [(5, 5)] * 2):
+    for sizes in (SIZES, [(5, 5)] * 3):
         x = batch(sizes).requires_grad_()
         reference, expected = spanning(norm, [shaped(ramp(image[None])) for image in x])
         result = adapted(x)
@@ -400,11 +400,20 @@ def detours_in_a_loop(self, x):
     return x
 
 
-def test_batch_norm_waits_for_the_images_that_took_a_detour():
+def detours_in_one_loop(self, x):
+    for place, block in enumerate(self.blocks):
+        x = block.extra(x) if int(x.shape[3]) < 6 and place else x
+        x = block.norm(x)
+        x = block.extra(x) if int(x.shape[3]) > 6 and not place else x
+    return x
+
+
+@pytest.mark.parametrize("forward", [detours_in_a_loop, detours_in_one_loop])
+def test_batch_norm_waits_for_the_images_that_took_a_detour(forward):
     def block():
         return Model(detour, norm=nn.BatchNorm2d(3), extra=nn.Sequential(nn.BatchNorm2d(3)))
 
-    model = Model(detours_in_a_loop, blocks=nn.ModuleList([block(), block()])).double()
+    model = Model(forward, blocks=nn.ModuleList([block(), block()])).double()
     adapt(model)(batch())
     counts = [int(m.num_batches_tracked) for m in model.modules() if isinstance(m, nn.BatchNorm2d)]
     assert counts == [1] * 4

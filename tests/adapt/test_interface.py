@@ -218,7 +218,7 @@ def test_an_option_overrides_the_result_types(inner):
 
 def images_alive():
     gc.collect()
-    return [x for x in gc.get_objects() if isinstance(x, greenlet.greenlet) and x.parent and x]
+    return [x for x in gc.get_objects() if issubclass(type(x), greenlet.greenlet) and x.parent and x]
 
 
 @pytest.mark.parametrize("error", [ValueError("bad"), KeyError("key"), KeyboardInterrupt()])

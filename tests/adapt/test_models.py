@@ -5,7 +5,7 @@ import torch
 
 from adapt_models import MODELS, detector, targets_for
 from adapting import assert_as_alone, batch, packed
-from benchmarks.adapt import flop_shares, op_calls
+from benchmarks.adapt import packed_share, op_calls
 from oracle import assert_close
 from torchragged import RaggedBatch, adapt
 
@@ -25,7 +25,7 @@ def test_a_model_matches_its_images_alone(name):
         x, split = batch(sizes, case.channels), case.split(len(sizes))
         assert_as_alone(adapted, model, x, split, 1e-9, **case.shared)
     x, split = batch(case.sizes, case.channels), case.split(len(case.sizes))
-    assert flop_shares(adapted, x, **split, **case.shared)[0] >= 0.9
+    assert packed_share(adapted, x, **split, **case.shared) >= 0.9
 
 
 def test_transformers_collects_hidden_states_for_each_image():
@@ -34,7 +34,7 @@ def test_transformers_collects_hidden_states_for_each_image():
     adapted(x)
     assert len(adapted(x, output_hidden_states=True).hidden_states) == 3
     assert_as_alone(adapted, model, x, output_hidden_states=True)
-    assert flop_shares(adapted, x, output_hidden_states=True)[0] >= 0.9
+    assert packed_share(adapted, x, output_hidden_states=True) >= 0.9
 
 
 def test_a_vit_trains_with_its_own_checkpointing():
@@ -57,14 +57,8 @@ def test_a_vit_makes_few_more_calls_than_a_dense_batch():
         assert op_calls(adapted, x) <= 4 * op_calls(model, torch.randn(32, 3, 48, 64))
 
 
-@pytest.mark.parametrize(
-    ("name", "training"),
-    [
-        pytest.param(name, training, marks=[] if (name, training) == ("MaskRCNN", True) else slow)
-        for name in DETECTORS
-        for training in (False, True)
-    ],
-)
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", DETECTORS)
 def test_a_detector_matches_its_images_alone(name, training):
     model = detector(name).double().train(training)
     images = [torch.rand(3, *size).double() for size in [(40, 60), (64, 50), (30, 70)]]
@@ -72,7 +66,7 @@ def test_a_detector_matches_its_images_alone(name, training):
     adapted = adapt(model, split="targets")
     result = assert_as_alone(adapted, model, x, split, 1e-9)
     assert training or all(len(found["boxes"]) for found in result)
-    assert flop_shares(adapted, x, **split)[0] >= 0.9
+    assert packed_share(adapted, x, **split) >= 0.9
     from_list = adapted(images, **split)
     for ours, theirs in zip(*[r.values() if training else r[1].values() for r in (from_list, result)]):
         assert_close(ours, theirs, 1e-9)
@@ -96,4 +90,4 @@ def test_real_weights_on_photos(kind, name):
     x = RaggedBatch.from_images([(image.double() / 255 - 0.45) / 0.225 for image in images])
     adapted = adapt(model)
     assert_as_alone(adapted, model, x, tolerance=1e-9)
-    assert flop_shares(adapted, x)[0] >= 0.9
+    assert packed_share(adapted, x) >= 0.9

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ class Image(greenlet.greenlet):
         self.lockstep, self.index, self.call = lockstep, index, call
         self.gr_context = contextvars.copy_context()
         self.inside: list[Module] = []
+        self.progress = order.Progress([], [])
 
     @_dynamo.never_a_frame
     def run(self, _: Any) -> None:  # type: ignore[override]
@@ -55,6 +57,7 @@ class Image(greenlet.greenlet):
 
     def meet(self, topic: Hashable, module: Module | None, run: Any, call: Any) -> Any:
         hooks = ambient.pop_hooks(self.lockstep.hooks)
+        self.progress = self.progress.advanced(sys._getframe())
         self.request = Request(topic, module, run, call, Ambient.now(), hooks)
         try:
             with self.lockstep.ambient.applied():
@@ -160,7 +163,8 @@ class Lockstep:
         return functools.reduce(self._earlier, groups.values()) if groups else []
 
     def _earlier(self, first: list[Image], second: list[Image]) -> list[Image]:
-        before = order.is_before(*[order.position(group[0].gr_frame) for group in (first, second)])
+        alike = first[0].inside == second[0].inside
+        before = first[0].progress.is_behind(second[0].progress) if alike else None
         if before is None:  # Modules are mostly registered in the order in which they run.
             modules: list[Any] = [None, *self.reach.names]
             own, other = [modules.index(group[0].request.module) for group in (first, second)]

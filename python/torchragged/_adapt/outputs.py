@@ -48,11 +48,7 @@ class Outputs:
 
     def key(self) -> Hashable:
         """Equal for results that one Form serves."""
-        kinds = [
-            (type(leaf), leaf.dim()) if isinstance(leaf, Tensor) and type(leaf) is not Dim else None
-            for leaf in self.leaves
-        ]
-        return trees.outline(self.result), tuple(kinds), tuple(self.firsts)
+        return trees.outline(self.result), tuple(map(_kind, self.leaves)), tuple(self.firsts)
 
     def form_like(self, alone: Sequence[Any]) -> Form:
         """From what each image got alone."""
@@ -93,13 +89,22 @@ class Outputs:
         ]
 
 
+def _kind(leaf: Any) -> Hashable:
+    """With where it is 1 long, since a rehearsal cannot show such a dimension's place in memory."""
+    if isinstance(leaf, RaggedBatch):
+        return leaf.dim(), bool((leaf._geometry.sizes.numpy() <= 1).any(1).all())
+    if isinstance(leaf, Tensor) and not isinstance(leaf, Dim):
+        return tuple([size == 1 for size in leaf.shape])
+    return None
+
+
 def _share(leaf: Any, alone: Sequence[Any]) -> Share:
     if not isinstance(leaf, Tensor) or isinstance(leaf, Dim):
         return Share()
     if not all(isinstance(own, Tensor) and own.dim() == leaf.dim() for own in alone):
         raise Refusal("its result for a batch has other dimensions than for one image")
-    largest = max(alone, key=Tensor.numel)
-    order = () if largest.is_contiguous() else tuple(largest.dim_order())
+    telling = min(alone, key=lambda own: (not own.numel(), own.shape.count(1)))
+    order = () if telling.is_contiguous() else tuple(telling.dim_order())
     if isinstance(leaf, RaggedBatch):
         return Share(None, order)
     longer = [axis for axis in range(leaf.dim()) if leaf.shape[axis] != alone[0].shape[axis]]

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchragged import _compat
 from torchragged._adapt import ambient, trees
 from torchragged._adapt.reach import Reach
-from torchragged._adapt.watch import Refusal, Undo, Watch
+from torchragged._adapt.watch import Refusal, Undo, Watch, names_dimension_0
 from torchragged._batch import RaggedBatch
 from torchragged._shape.dim import Dim
 from torchragged._shape.shape import BATCH
@@ -27,6 +27,8 @@ _OTHER_DRAWS = set("multinomial normal poisson randint randint_like random_ rand
 
 _READS = "item tolist numpy equal allclose is_nonzero"
 _TO_PYTHON = {*_READS.split(), *[f"__{n}__" for n in "array bool contains float index int".split()]}
+# Their results' shapes alone hide a lost batch where another dimension is as long.
+_REDUCTIONS = set("all amax amin any argmax argmin max mean median min prod std sum var".split())
 _TAKE_ONLY_A_TYPE = {"to", "type_as"}
 
 
@@ -117,6 +119,10 @@ class Tracking(Steady):
         )
         if sources and name in _TO_PYTHON:
             self._refuse(f"it reads values of the whole batch, with {name.strip('_')}")
+        if name in _REDUCTIONS and names_dimension_0(args, kwargs):
+            plain = [source for source in sources if not isinstance(source, RaggedBatch)]
+            if any(source.shape[:1] == (self.rows,) for source in plain):
+                self._refuse(f"it reduces over the batch, with {name}")
         if name == "unbind" and sources and _unbinds_images(*args, **kwargs):
             self._refuse("it takes the batch apart")
         if sources and self.poisoned and name in ("binary_cross_entropy", *_OTHER_DRAWS):

@@ -79,8 +79,10 @@ def prove(callee: Callee, calls: Calls, images: Sequence[int], reach: Reach) -> 
         for packed, own in zip(together.columns[place], apart.columns[place])
     ):
         raise Refusal("its result for a batch differs from that for each image alone")
-    _check_independence(callee, copies(), Proof(watch.sites, outputs.key(), form), alone, reach)
-    return Proof(watch.sites, outputs.key(), form)
+    proof = Proof(watch.sites, outputs.key(), form)
+    for victim in (0, len(images) - 1):
+        _check_independence(callee, copies(), victim, proof, alone, reach)
+    return proof
 
 
 def _run_packed(
@@ -131,10 +133,9 @@ def _matches(result: Any, alone: Any) -> bool:
 
 
 def _check_independence(
-    callee: Callee, calls: Calls, proof: Proof, alone: Sequence[Any], reach: Reach
+    callee: Callee, calls: Calls, victim: int, proof: Proof, alone: Sequence[Any], reach: Reach
 ) -> None:
     """NaN in one image shows a leak that equal images, or a weight that is still 0, would hide."""
-    victim = calls.count // 2
     for held, column in zip(calls.layout, calls.columns):
         leaf = column[victim]
         if held.kind != SHARED and type(leaf) is Tensor and leaf.is_floating_point():
@@ -145,6 +146,7 @@ def _check_independence(
         outputs = _run_packed(callee, calls, undo, poisoned=True)[0]
         if outputs.key() == proof.key:
             results = outputs.each(proof.form)
+            outputs.arguments.write_back(outputs.arguments.written())
     if not all(_matches(results[k], alone[k]) for k in range(calls.count) if k != victim):
         raise Refusal("it mixes the images of a batch")
 

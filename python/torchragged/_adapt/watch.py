@@ -81,7 +81,7 @@ def _targets(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> lis
     return [] if target is None else list(target) if isinstance(target, (list, tuple)) else [target]
 
 
-def _names_dimension_0(args: Any, kwargs: dict[str, Any]) -> bool:
+def names_dimension_0(args: Any, kwargs: dict[str, Any]) -> bool:
     dim = kwargs.get("dim", args[1] if len(args) > 1 else None)
     dim = dim[0] if type(dim) in (tuple, list) and dim else dim
     return type(dim) is int and dim == 0
@@ -104,7 +104,7 @@ class Watch(TorchFunctionMode):
         frame: Any = sys._getframe(1)
         if frame.f_code is handle_torch_function.__code__:
             frame = frame.f_back.f_back
-        self.sites.add((frame.f_code, frame.f_lineno, name, _names_dimension_0(args, kwargs)))
+        self.sites.add((frame.f_code, frame.f_lineno, name, names_dimension_0(args, kwargs)))
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             self.undo.repointed.append((args[0], args[0].data))
         for target in _targets(func, args, kwargs):
