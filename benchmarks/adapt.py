@@ -81,7 +81,10 @@ def _prepared(model: torch.nn.Module, settings: Settings) -> Any:
 def _step(settings: Settings, function: Callable[..., Any], *args: Any, grad: bool = False) -> Step:
     def step() -> Any:
         low = settings.dtype != torch.float32
-        with torch.set_grad_enabled(grad), torch.autocast(settings.device.type, settings.dtype, low):
+        with (
+            torch.set_grad_enabled(grad),
+            torch.autocast(settings.device.type, settings.dtype, low),
+        ):
             return function(*args)
 
     return step
@@ -191,7 +194,9 @@ def _detector_row(name: str, training: bool, workload: Workload, settings: Setti
 
     def prepare(function: Any, index: int) -> Step:
         images = _images(workload.batches[index], settings)
-        return _step(settings, function, images, _targets(images) if training else None, grad=training)
+        return _step(
+            settings, function, images, _targets(images) if training else None, grad=training
+        )
 
     functions = {"adapted": partial(run, adapted), "loop": loop, "stock": partial(run, model)}
     first = wall_time(prepare(functions["adapted"], 0), settings.device)
@@ -199,7 +204,7 @@ def _detector_row(name: str, training: bool, workload: Workload, settings: Setti
     x = RaggedBatch.from_images(images)
     if not training and settings.dtype == torch.float32:
         found, alone = _step(settings, adapted, x)(), _step(settings, loop, images, None)()
-        scores = [[own["scores"][:1] for own in side] for side in (found, sum(alone, []))]
+        scores = [[own["scores"][:1] for own in side] for side in (found, [x for (x,) in alone])]
         if any(len(own) for own in scores[1]):
             check([torch.cat(scores[0])], [torch.cat(scores[1])], 1e-2)
     share = packed_share(adapted, x, **{"targets": _targets(images)} if training else {})

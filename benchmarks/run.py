@@ -17,7 +17,19 @@ import torch
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from benchmarks import collate, exact, fusion, host, memory, models, ops, scaling, steps, threads
+from benchmarks import (
+    adapt,
+    collate,
+    exact,
+    fusion,
+    host,
+    memory,
+    models,
+    ops,
+    scaling,
+    steps,
+    threads,
+)
 from benchmarks.report import run_table
 from benchmarks.settings import Settings
 from benchmarks.workloads import GENERATORS, Workload, generate, read_sizes
@@ -25,7 +37,7 @@ from torchragged import _backends
 
 PARTS = {
     part.__name__.removeprefix("benchmarks."): part.tables
-    for part in (ops, models, fusion, exact, collate, threads, memory, host, steps, scaling)
+    for part in (ops, models, fusion, adapt, exact, collate, threads, memory, host, steps, scaling)
 }
 
 # Images a batch, and what their sides are divided by, so that two cores finish in minutes.

@@ -166,7 +166,7 @@ def detector(name):
     from torchvision.models.detection.backbone_utils import BackboneWithFPN
     from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
-    two_stage, width = name.endswith("RCNN"), 32
+    two_stage, width = name.endswith("RCNN"), 64 if name == "FCOS" else 16
     layers = [torch.nn.Conv2d(3, width, 7, 4 if two_stage else 8, 3)]
     for _ in range(3 if two_stage else 2):
         layers += [torch.nn.ReLU(), torch.nn.Conv2d(width, width, 3, 2, 1)]

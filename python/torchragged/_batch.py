@@ -139,11 +139,11 @@ class RaggedBatch(Subclass):
         if isinstance(node, _compat.PythonNode) and not hasattr(node, "takes_packed_gradients"):
             _give_ragged_gradients(node, self)
 
-    def _items(self) -> list[Tensor]:
-        """Each item as a dense batch of one, to be read."""
+    def _items(self, split: Callable[..., Any] = Tensor.split) -> list[Tensor]:
+        """Each item as a dense batch of one: to be read, unless `split` copies the rows."""
         with _compat.as_packed():
             packed, geometry = contents(self), self._geometry
-            pairs = zip(packed.values.split(geometry.areas().tolist()), geometry.sizes.tolist())
+            pairs = zip(split(packed.values, geometry.areas().tolist()), geometry.sizes.tolist())
             views = [item_view(packed, rows, sizes) for rows, sizes in pairs]
             return [atoms.reshape(sizes) for atoms, sizes in views]
 

@@ -85,7 +85,7 @@ def find(path: str) -> Any:
 
 
 # Whether saved-tensor hooks are active; None if not. Only saves time.
-saved_tensor_hooks = find("_C._autograd._top_saved_tensors_default_hooks") or (lambda _: True)
+saved_tensor_hooks: Any = find("_C._autograd._top_saved_tensors_default_hooks") or (lambda _: True)
 
 # Greenlets share their thread's stack of these, so `adapt` has to swap them.
 push_saved_tensor_hooks = find("_C._autograd._push_saved_tensors_default_hooks")
@@ -108,6 +108,11 @@ set_forward_grad = forward_ad._set_fwd_grad_enabled
 def call_with_hooks(module: torch.nn.Module) -> Any:
     """What `CALL_OVERRIDE` stands in for."""
     return module._call_impl
+
+
+def in_guard() -> bool:
+    """Whether `as_packed` is in force, so that the calls which a mode sees are our own."""
+    return not torch._C._is_torch_function_enabled()
 
 
 def in_backward() -> bool:

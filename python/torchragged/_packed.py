@@ -19,7 +19,7 @@ from torchragged._shape.plans import box_plan, diagonal_plan, reordering_plan
 from torchragged._shape.shape import BATCH, Shape, channels_in, sides_in, static_size
 from torchragged._shape.tables import require
 
-_ALONE = "torchragged.per_image(fn) runs a function on each image in turn"
+_ALONE = "torchragged.adapt(model) runs any model, and torchragged.per_image(fn) any function"
 
 
 class Packed(NamedTuple):

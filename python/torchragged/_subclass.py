@@ -163,6 +163,7 @@ def _python_method_of(getter: Any) -> str:
 def unsupported(what: str) -> NoReturn:
     # Not a TypeError, which Python's operators would swallow.
     raise NotImplementedError(
-        f"{what} is not supported on a RaggedBatch. torchragged.per_image(fn) runs a function or "
-        "module on each image in turn; .values() gives the packed [pixels, channels] tensor"
+        f"{what} is not supported on a RaggedBatch. torchragged.adapt(model) runs any model, and "
+        "torchragged.per_image(fn) a function on each image in turn; .values() gives the packed "
+        "[pixels, channels] tensor"
     )

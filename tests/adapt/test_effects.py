@@ -3,6 +3,7 @@
 import contextvars
 import copy
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -198,7 +199,8 @@ def through_a_global(self, x):
 def test_a_model_with_global_state_runs_one_image_after_the_other():
     model = Model(through_a_global, child=conv())
     adapted = adapt(model)
-    assert_as_alone(adapted, model, batch())
+    for sizes in ([(5, 5)] * 2, [(5, 5), (6, 5)], SIZES):
+        assert_as_alone(adapted, model, batch(sizes))
     assert "global state" in reason(adapted, "")
     with pytest.raises(NotImplementedError, match=r"cannot span the batch.*global state"):
         adapt(Model(through_a_global, child=nn.BatchNorm2d(3).double()))(batch())
@@ -278,14 +280,16 @@ def test_the_callers_tensors_are_written_to_once(function, mode):
 
 
 def test_a_shared_argument_is_the_callers_own():
-    def function(x, total, log):
+    def function(x, total, log, array, options):
         total += 1
+        array += 1
+        options.calls += 1
         log.append(0)
         return x
 
-    total, log = torch.zeros(()), []
-    adapt(function)(batch(), total, log)
-    assert total == len(log) == COUNT
+    total, log, array, options = torch.zeros(()), [], np.zeros(()), SimpleNamespace(calls=0)
+    adapt(function)(batch(), total, log, array, options)
+    assert total == len(log) == array == options.calls == COUNT
 
 
 def test_hooks_fire_once_packed_and_once_for_each_image_otherwise():
@@ -373,7 +377,9 @@ def test_batch_norm_spans_the_batch_and_updates_once(name, momentum):
         result = adapted(x)
         for ours, theirs in zip(result, expected):
             assert_close(ours, theirs[0])
-        torch.testing.assert_close(norm.state_dict(), reference.state_dict(), rtol=1e-11, atol=1e-13)
+        torch.testing.assert_close(
+            norm.state_dict(), reference.state_dict(), rtol=1e-11, atol=1e-13
+        )
         ours = torch.autograd.grad(sum(y.sin().sum() for y in result), [x, norm.weight])
         theirs = torch.autograd.grad(sum(y.sin().sum() for y in expected), [x, reference.weight])
         assert_close(ours[0].values(), theirs[0].values(), 1e-9)

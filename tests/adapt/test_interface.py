@@ -12,11 +12,11 @@ from collections import OrderedDict, namedtuple
 import greenlet
 import pytest
 import torch
+from distributed import distributed_gradients
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from adapting import SIZES, Model, around, assert_as_alone, batch, conv, packed, ramp, reason
-from distributed import distributed_gradients
 from oracle import assert_close
 from torchragged import RaggedBatch, adapt, per_image
 
@@ -218,7 +218,9 @@ def test_an_option_overrides_the_result_types(inner):
 
 def images_alive():
     gc.collect()
-    return [x for x in gc.get_objects() if issubclass(type(x), greenlet.greenlet) and x.parent and x]
+    return [
+        x for x in gc.get_objects() if issubclass(type(x), greenlet.greenlet) and x.parent and x
+    ]
 
 
 @pytest.mark.parametrize("error", [ValueError("bad"), KeyError("key"), KeyboardInterrupt()])
@@ -412,6 +414,21 @@ def test_inside_and_around_compiled_code():
     model = around(torch.compile(nn.Sequential(conv(), nn.GELU()), backend=backend))
     assert_as_alone(adapt(model), model, batch())
     assert len(graphs) > 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.fft.fft2,
+        lambda x: int(x.shape[2]),
+        lambda x: x.shape[2] > 5 or None,
+        lambda x: x + torch.ones(9),
+        lambda x: x.squeeze(2),
+    ],
+)
+def test_refusals_point_to_adapt(function):
+    with pytest.raises(RuntimeError, match=r"torchragged\.adapt\(model\)"):
+        function(batch())
 
 
 def test_per_image_splits_the_arguments_that_it_is_told_to():

@@ -5,7 +5,7 @@ import torch
 
 from adapt_models import MODELS, detector, targets_for
 from adapting import assert_as_alone, batch, packed
-from benchmarks.adapt import packed_share, op_calls
+from benchmarks.adapt import op_calls, packed_share
 from oracle import assert_close
 from torchragged import RaggedBatch, adapt
 
@@ -68,7 +68,9 @@ def test_a_detector_matches_its_images_alone(name, training):
     assert training or all(len(found["boxes"]) for found in result)
     assert packed_share(adapted, x, **split) >= 0.9
     from_list = adapted(images, **split)
-    for ours, theirs in zip(*[r.values() if training else r[1].values() for r in (from_list, result)]):
+    for ours, theirs in zip(
+        *[r.values() if training else r[1].values() for r in (from_list, result)]
+    ):
         assert_close(ours, theirs, 1e-9)
 
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import torchragged
 from adapting import (
     LATER_SIZES,
     Model,
@@ -129,6 +130,10 @@ def rows(x):
     return x.mean((2, 3), keepdim=True)
 
 
+def products(matrix):
+    return matrix @ matrix.T
+
+
 MIXING = {
     "mean": lambda x: x - x.mean(),
     "mean of channels": lambda x: x - x.mean((0, 2, 3), keepdim=True),
@@ -137,11 +142,11 @@ MIXING = {
     "softmax": lambda x: x * rows(x).softmax(0),
     "flip": lambda x: x + rows(x).flip(0),
     "first image": lambda x: x + x[0].mean(),
-    "products of rows": lambda x: x * (rows(x).flatten(1) @ rows(x).flatten(1).T).sum(1).view(-1, 1, 1, 1),
+    "products of rows": lambda x: x * products(rows(x).flatten(1)).sum(1).view(-1, 1, 1, 1),
     "count": lambda x: x / len(x),
     "elements": lambda x: x / x.numel(),
     "isinstance": lambda x: x * (2 if isinstance(x.shape[2], int) else 3),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("sizes", [None, [(5, 5)] * 3, [(5, 6), (4, 7)]], ids=str)
@@ -211,9 +216,7 @@ def test_a_later_batch_may_take_another_branch_inside_a_packed_child(rare):
 
 
 def test_a_child_that_keeps_failing_is_no_longer_tried():
-    tries = []
     model = by_size(torch.sin)
-    model.child.register_forward_pre_hook(lambda *_: tries.append(0))
     adapted = adapt(model)
     adapted(batch([(4, 5), (6, 3)]))
     for _ in range(3):
@@ -224,7 +227,9 @@ def test_a_child_that_keeps_failing_is_no_longer_tried():
 
 def test_an_argument_may_choose_the_dimension():
     child = Model(lambda self, x, dim: x.softmax(dim))
-    model = Model(lambda self, x, dim: self.child(ramp(x).mean((2, 3)), dim) + x.mean(), child=child)
+    model = Model(
+        lambda self, x, dim: self.child(ramp(x).mean((2, 3)), dim) + x.mean(), child=child
+    )
     adapted = adapt(model)
     for dim in (1, 0):
         assert_as_alone(adapted, model, batch(), dim=dim)
@@ -259,6 +264,32 @@ def test_a_gradient_that_depends_on_the_batch_is_found():
             adapted(batch())
         assert_as_alone(adapted, model, batch())
         assert "gradient" in reason(adapted, "child")
+
+
+def test_a_backward_hook_may_come_after_the_first_batch():
+    model = around(conv())
+    adapted = adapt(model)
+    assert_as_alone(adapted, model, batch())
+    model.child.register_full_backward_hook(lambda _, grads, __: (grads[0] / grads[0].norm(),))
+    assert_as_alone(adapted, model, batch())
+
+
+def test_our_own_layers_run_packed():
+    layers = torchragged.nn.Conv2d(3, 4, 3, 2, activation="relu"), torchragged.nn.SampleNorm(2, 4)
+    child = nn.Sequential(*layers, torchragged.nn.GlobalAvgPool2d()).double()
+    fused = torchragged.fuse(nn.Sequential(conv(), nn.BatchNorm2d(3), nn.ReLU()).double().eval())
+    for model in (around(child), around(fused)):
+        adapted = adapt(model)
+        assert_as_alone(adapted, model, batch())
+        assert packed(adapted) == {"child"}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_child_never_sees_the_packed_buffer():
+    model = around(torch.jit.script(nn.Sequential(nn.Softmax(1), nn.Tanh())))
+    assert_as_alone(adapt(model), model, batch())
+    with pytest.raises(NotImplementedError, match=r"cannot span the batch.*TorchScript"):
+        adapt(around(torch.jit.script(nn.BatchNorm2d(3))))(batch())
 
 
 def test_a_replaced_child_is_rehearsed_anew():

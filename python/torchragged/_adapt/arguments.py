@@ -1,5 +1,6 @@
 """Which of the user's arguments belong to the images."""
 
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -44,8 +45,11 @@ class Splitter:
             raise ValueError(f"adapt: the batches differ in length: {sorted(counts)}")
         listed: list[Any] = []
         if not counts:
-            self.parameters.mapped(lambda n, x: n in self.shared or listed.append(x), call)
-            listed = [value for value in listed[:1] if _is_image_list(value)]
+            named = [*zip(map(self.parameters.name, itertools.count()), call[0]), *call[1].items()]
+            listed = [x for name, x in named if name not in self.shared and _is_image_list(x)][:1]
+            # Beside a dense batch, such a list is more likely its features or masks.
+            if listed and trees.tensors([x for _, x in named])[0] is not listed[0][0]:
+                listed = []
             if not listed:
                 return None
         count = len(listed[0]) if listed else counts.pop()

@@ -73,7 +73,8 @@ def normalized(calls: Sequence[dict[str, Any]]) -> list[Tensor]:
     filled = [line for line in lines if line.numel()]
     if not filled:
         return [call["input"].clone() for call in calls]
-    batch: Any = F.batch_norm(**calls[0] | {"input": pack_items(filled, (2, 3))})
+    options = {name: value for name, value in calls[0].items() if name != "input"}
+    batch: Any = F.batch_norm(pack_items(filled, (2, 3)), **options)
     parts = iter(batch._items())
     results = [next(parts) if line.numel() else line for line in lines]
     return [

@@ -37,7 +37,7 @@ class Holding(NamedTuple):
 Layout = tuple[Holding, ...]
 
 
-def traits_of(leaf: Any) -> Hashable:
+def traits_of(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.dtype, leaf.device, leaf.dim()
     return leaf if isinstance(leaf, bool) else type(leaf)
@@ -97,7 +97,7 @@ def private(leaf: Any) -> Any:
     return leaf.clone() if copies else leaf
 
 
-def version(leaf: Any) -> int:
+def version(leaf: Any) -> int | None:
     with _compat.as_packed():
         return version_of(leaf) if isinstance(leaf, Tensor) else 0
 
@@ -132,7 +132,8 @@ class Calls:
         return [len(leaf) for leaf in self.columns[places[0]]]
 
     def key(self) -> Hashable:
-        return trees.outline(self.whole or self.each[0]), self.layout
+        call = self.whole or self.each[0]
+        return trees.outline(call), self.layout, any(x.requires_grad for x in trees.tensors(call))
 
     def sample(self, count: int) -> list[int]:
         """The smallest images that differ in size, and are not empty."""

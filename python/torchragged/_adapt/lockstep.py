@@ -42,7 +42,7 @@ class Image(greenlet.greenlet):
         self.progress = order.Progress([], [])
 
     @_dynamo.never_a_frame
-    def run(self, _: Any) -> None:  # type: ignore[override]
+    def run(self, _: Any) -> None:
         self.result = self.lockstep.fn(*self.call[0], **self.call[1])
 
     def obstacle(self) -> str:
@@ -61,7 +61,7 @@ class Image(greenlet.greenlet):
         self.request = Request(topic, module, run, call, Ambient.now(), hooks)
         try:
             with self.lockstep.ambient.applied():
-                return self.parent.switch()  # type: ignore[union-attr]
+                return self.parent.switch()
         finally:
             del self.request
             ambient.push_hooks([ambient.KEEPING if ambient.is_checkpoint(h) else h for h in hooks])
@@ -189,4 +189,4 @@ def blame(error: Exception, index: int) -> None:
     if len(error.args) <= 1 and str(error) == "".join(map(str, error.args)):
         error.args = (f"image {index}: {error}",)
     if f"image {index}: " not in str(error):  # It makes its own message.
-        error.__notes__ = [*getattr(error, "__notes__", ()), f"torchragged.adapt: image {index}"]  # type: ignore[attr-defined]
+        vars(error).setdefault("__notes__", []).append(f"torchragged.adapt: image {index}")

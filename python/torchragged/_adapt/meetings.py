@@ -13,7 +13,7 @@ from torchragged._adapt.calls import Calls, layouts_of
 from torchragged._adapt.lockstep import ALONE, Host, Image
 from torchragged._adapt.plan import Packer
 from torchragged._adapt.report import Notes
-from torchragged._adapt.state import Privacy
+from torchragged._adapt.state import Key, Privacy
 from torchragged._adapt.trial import Callee
 from torchragged._adapt.watch import Refusal
 from torchragged._splitting import Call
@@ -69,7 +69,8 @@ class Meetings(Host):
             raise Refusal("its hooks may report to a context variable of each image")
         each = [image.request.call for image in images]
         checkpointed = first.ambient.grad and any(map(ambient.is_checkpoint, first.hooks))
-        callee, reasons, assigned = Callee(module, first.run or module), [], []
+        callee, reasons = Callee(module, first.run or module), []
+        assigned: list[Key] = []
         layouts = layouts_of(each)
         privacy.enter(indices[0])
         try:

@@ -12,6 +12,8 @@ from torchragged._adapt.watch import Refusal
 from torchragged._batch import RaggedBatch
 from torchragged._shape.dim import Dim
 
+_split_copying: Any = torch.split_with_sizes_copy
+
 
 class Share(NamedTuple):
     """What a rehearsal showed of one tensor in a result."""
@@ -33,12 +35,25 @@ def first_places(given: Sequence[Any], results: Sequence[Any]) -> list[int | Non
     return [None if first == place else first for place, first in enumerate(firsts)][len(given) :]
 
 
-def _copy(part: Tensor, order: tuple[int, ...]) -> Tensor:
-    """Laid out as the image's own would be, and with a version of its own."""
+def _copies(batch: RaggedBatch, order: tuple[int, ...]) -> list[Tensor]:
+    """Laid out as each image's own would be, and with versions of their own."""
+    views = batch._items()
+    largest = max(views, key=Tensor.numel)
+    if (largest.permute(order) if order else largest).is_contiguous():  # One op serves all.
+        return [_no_view(part) for part in batch._items(_split_copying)]
+    return [_copy(view, order) for view in views]
+
+
+def _copy(view: Tensor, order: tuple[int, ...]) -> Tensor:
     if not order:
-        return part.clone(memory_format=torch.contiguous_format)
-    own = torch.empty_permuted(part.shape, order, dtype=part.dtype, device=part.device)
-    return own.copy_(part)
+        return view.clone(memory_format=torch.contiguous_format)
+    copy = view.permute(order).clone(memory_format=torch.contiguous_format)
+    return _no_view(copy.movedim(tuple(range(len(order))), order))
+
+
+def _no_view(tensor: Tensor) -> Tensor:
+    """Autograd forbids a write with a gradient to a view that was made without one."""
+    return tensor if tensor.requires_grad else tensor.detach()
 
 
 class Outputs:
@@ -69,13 +84,14 @@ class Outputs:
         if not isinstance(leaf, Tensor) or isinstance(leaf, torch.nn.Parameter):
             return [leaf] * calls.count
         if isinstance(leaf, RaggedBatch):
-            parts: Sequence[Tensor] = leaf._items()
-        elif share.axis is None:
-            parts = [leaf] * calls.count
-        else:
-            each = leaf.shape[share.axis] // sum(calls.rows)
-            parts = leaf.split([each * rows for rows in calls.rows], share.axis)
-        return [_copy(part, share.order) for part in parts]
+            return _copies(leaf, share.order)
+        if share.axis is None:
+            return [_copy(leaf, share.order) for _ in range(calls.count)]
+        each = leaf.shape[share.axis] // sum(calls.rows)
+        sizes = [each * rows for rows in calls.rows]
+        if share.order:  # The split that copies gives contiguous parts.
+            return [_copy(view, share.order) for view in leaf.split(sizes, share.axis)]
+        return list(_split_copying(leaf, sizes, share.axis))
 
     def each(self, form: Form) -> list[Any]:
         calls = self.arguments.calls

@@ -95,7 +95,8 @@ class Packer:
 
     def _verdict(self, callee: Callee, calls: Calls) -> Verdict:
         table = self.root if callee.is_root else self.verdicts.setdefault(callee.owner, {})
-        key = calls.key(), getattr(callee.owner, "training", None), ambient.Ambient.now()
+        training = getattr(callee.owner, "training", None)
+        key = calls.key(), training, ambient.Ambient.now(), self.reach.backward_hooks
         if key in table:
             return table[key]
         images, verdict = calls.sample(REHEARSED_IMAGES), Verdict()

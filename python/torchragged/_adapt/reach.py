@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchragged import _compat
+from torchragged._splitting import Call
 
 _BOOKKEEPING = {*vars(Module()), _compat.CALL_OVERRIDE}
 _INERT = {int, float, bool, str, type(None)}
@@ -23,38 +24,40 @@ _LONGEST = 4096  # A longer container is data, and too slow to copy on every cal
 class Reach:
     """A place is a dict, a list, a set, a deque or the cell of a closure."""
 
-    def __init__(self, fn: Callable[..., Any], arguments: list[Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], call: Call) -> None:
         self.names: dict[Module, str] = {}
         self.places: dict[int, Any] = {}
-        self.owners: dict[int, list[Module | None]] = {}  # Not of places that only hooks reach.
+        self.owners: dict[int, list[Module | None]] = {}  # Not where only hooks or arguments lead.
         self.internal: set[int] = set()  # The places that are a module's own tables.
         self.generators: list[torch.Generator] = []
+        self.backward_hooks = 0
         self._loose: list[Tensor] = []
         self._followed: set[tuple[int, bool]] = set()
         self._visit(fn, "", None, False, _DEPTH + 1)
-        for argument in arguments:
-            if isinstance(argument, (Module, torch.Generator)):
-                self._visit(argument, type(argument).__name__, None, False, 1)
+        for argument in (*call[0], *call[1].values()):
+            if not isinstance(argument, Tensor):
+                self._visit(argument, type(argument).__name__, None, True, _DEPTH)
 
     def buffers(self) -> list[Tensor]:
-        """With the other tensors that are not parameters."""
         own = [buffer for module in self.names for _, buffer in module._buffers.items()]
-        return [tensor for tensor in own + self._loose if tensor is not None]
+        return [tensor for tensor in own if tensor is not None]
 
     @functools.cached_property
     def storages(self) -> set[int]:
         weights = [weight for module in self.names for _, weight in module._parameters.items()]
-        return {storage_of(tensor) for tensor in weights + self.buffers() if tensor is not None}
+        tensors = weights + self.buffers() + self._loose
+        return {storage_of(tensor) for tensor in tensors if tensor is not None}
 
-    def _add(self, place: Any, owner: Module | None, by_hook: bool) -> None:
+    def _add(self, place: Any, owner: Module | None, common: bool) -> None:
         self.places[id(place)] = place
-        if not by_hook:
+        if not common:
             self.owners.setdefault(id(place), []).append(owner)
 
     def _add_module(self, module: Module, name: str) -> None:
         self.names[module] = name
         state, prefix = vars(module), f"{name}." if name else ""
         hooks = _compat.hook_tables(module)
+        self.backward_hooks += len(hooks[2]) + len(hooks[3])
         for table in (state, module._buffers, *hooks[:2]):
             if isinstance(table, dict):  # A ScriptModule keeps its buffers in C++.
                 self._add(table, module, False)
@@ -71,9 +74,7 @@ class Reach:
         if not type(module).__module__.startswith("torch."):
             self._visit(getattr(type(module), "forward", None), name, module, False, 2)
 
-    def _visit(
-        self, value: Any, name: str, owner: Module | None, by_hook: bool, depth: int
-    ) -> None:
+    def _visit(self, value: Any, name: str, owner: Module | None, common: bool, depth: int) -> None:
         if type(value) in _INERT or isinstance(value, (type, types.ModuleType)):
             return
         if isinstance(value, Module):
@@ -85,13 +86,13 @@ class Reach:
             self.generators.append(value)
         elif depth > 0 and not (isinstance(value, (*_CONTAINERS, tuple)) and len(value) > _LONGEST):
             if isinstance(value, (*_CONTAINERS, types.CellType)):
-                self._add(value, owner, by_hook)
-            if (id(value), by_hook) not in self._followed:
-                self._followed.add((id(value), by_hook))
+                self._add(value, owner, common)
+            if (id(value), common) not in self._followed:
+                self._followed.add((id(value), common))
                 for key, part, step in _parts(value):
                     if type(part) not in _INERT:
                         own = f"{name}.{key}" if name and key else name or key
-                        self._visit(part, own, owner, by_hook, depth - step)
+                        self._visit(part, own, owner, common, depth - step)
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any, int]]:

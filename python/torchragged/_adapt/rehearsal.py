@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -50,7 +51,7 @@ class Steady(Watch):
     has_own_backward = False
 
     def run(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.has_own_backward |= not _compat.forward_grad_enabled()
+        self.has_own_backward |= name == "register_hook" or not _compat.forward_grad_enabled()
         if func in (F.batch_norm, torch.batch_norm):
             return self._with_fixed_statistics(func, args, kwargs)
         if name in _DROPOUTS or name in _NOISE or name in _OTHER_DRAWS:
@@ -76,7 +77,8 @@ class Steady(Watch):
             like = given["input"] if given["weight"] is None else given["weight"]
             ones = torch.ones(given["input"].shape[1], dtype=like.dtype, device=like.device)
             given |= {"running_mean": ones * 0, "running_var": ones}
-        return F.batch_norm(**given | {"training": False})
+        given["training"] = False
+        return F.batch_norm(**given)
 
 
 def batch_norm_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -119,11 +121,12 @@ class Tracking(Steady):
         )
         if sources and name in _TO_PYTHON:
             self._refuse(f"it reads values of the whole batch, with {name.strip('_')}")
-        if name in _REDUCTIONS and names_dimension_0(args, kwargs):
+        ours = _compat.in_guard()
+        if not ours and name in _REDUCTIONS and names_dimension_0(args, kwargs):
             plain = [source for source in sources if not isinstance(source, RaggedBatch)]
             if any(source.shape[:1] == (self.rows,) for source in plain):
                 self._refuse(f"it reduces over the batch, with {name}")
-        if name == "unbind" and sources and _unbinds_images(*args, **kwargs):
+        if not ours and name == "unbind" and sources and _unbinds_images(*args, **kwargs):
             self._refuse("it takes the batch apart")
         if sources and self.poisoned and name in ("binary_cross_entropy", *_OTHER_DRAWS):
             raise Inconclusive
@@ -136,7 +139,7 @@ class Tracking(Steady):
             if self.poisoned and output.dtype in (torch.int32, torch.int64):
                 raise Inconclusive
             if not isinstance(output, RaggedBatch):
-                if any(self._loses_rows(source, output) for source in sources):
+                if not ours and any(self._loses_rows(source, output) for source in sources):
                     self._refuse(f"it reduces over the batch, with {name.strip('_')}")
                 self.derived[output] = None
         return result
@@ -180,7 +183,7 @@ def copied(tree: Any) -> Any:
 
     def copy(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor) or isinstance(leaf, torch.nn.Parameter):
-            return leaf
+            return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
         if id(leaf) not in copies:
             copies[id(leaf)] = leaf.detach().clone().requires_grad_(leaf.requires_grad).clone()
         return copies[id(leaf)]

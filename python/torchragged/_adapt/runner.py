@@ -53,10 +53,9 @@ class Runner:
         batch = self.splitter(call)
         if batch is None:
             return fn(*call[0], **call[1])
-        given = trees.leaves(call)
-        model = fn if isinstance(fn, Module) else next(iter(Reach(fn, given).names), self)
+        model = fn if isinstance(fn, Module) else next(iter(Reach(fn, call).names), self)
         with _LOCKS.setdefault(model, threading.RLock()):
-            reach = Reach(fn, given)
+            reach = Reach(fn, call)
             _check_modules(reach)
             packer, notes = Packer(self.verdicts, self.root_verdicts, reach), Notes(reach.names, fn)
             succeeded = False
@@ -107,14 +106,16 @@ class Runner:
 
     def _habits(self, fn: Callable[..., Any], each: Sequence[Call], reach: Reach) -> Habits:
         args, kwargs = each[0]
+        pair = _smallest_and_most_unlike(each)
         key = (
+            _differences(*pair),
             tuple(map(traits_of, args)),
             tuple((name, traits_of(value)) for name, value in kwargs.items()),
             tuple(module.training for module in reach.names),
         )
         if key not in self.habits:
             try:
-                self.habits[key] = habits_of(fn, _smallest_and_another(each), reach)
+                self.habits[key] = habits_of(fn, pair, reach)
             except Exception as error:
                 if is_final(error):
                     raise
@@ -123,11 +124,15 @@ class Runner:
         return self.habits[key]
 
 
-def _smallest_and_another(each: Sequence[Call]) -> list[Call]:
-    """Of another size, if there is one."""
-    ordered = sorted(each, key=lambda call: sum(x.numel() for x in trees.tensors(call)))
-    shapes = [[x.shape for x in trees.tensors(call)] for call in ordered]
-    return [ordered[0], next((c for c, s in zip(ordered, shapes) if s != shapes[0]), ordered[1])]
+def _differences(first: Call, second: Call) -> tuple[bool, ...]:
+    """In the sizes of their first tensors. Images that agree cannot upset each other's sizes."""
+    shapes = [[x.shape for x in trees.tensors(call)[:1]] for call in (first, second)]
+    return tuple(a != b for own, other in zip(*shapes) for a, b in zip(own, other))
+
+
+def _smallest_and_most_unlike(each: Sequence[Call]) -> list[Call]:
+    smallest, *others = sorted(each, key=lambda call: sum(x.numel() for x in trees.tensors(call)))
+    return [smallest, max(others, key=lambda call: sum(_differences(smallest, call)))]
 
 
 def _run_only_image(fn: Callable[..., Any], call: Call) -> Any:

@@ -100,7 +100,7 @@ class Snapshot:
 class Privacy:
     """Each image sees the model as the call found it, with only its own assignments.
 
-    The exceptions are `tallies`, such as counters and logs, and what only hooks can reach.
+    The exceptions are `tallies`, such as counters and logs, and what only hooks or arguments reach.
     """
 
     def __init__(self, reach: Reach, tallies: set[Key], count: int) -> None:

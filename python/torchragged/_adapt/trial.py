@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torchragged import _compat
 from torchragged._adapt import trees
 from torchragged._adapt.calls import SHARED, Calls, version
 from torchragged._adapt.comparison import close
@@ -70,7 +69,7 @@ def prove(callee: Callee, calls: Calls, images: Sequence[int], reach: Reach) -> 
     for call, expected in zip(apart.each, alone):
         _check_sharing(outputs, call, expected, callee.is_root)
     results = outputs.each(form)
-    if torch.is_grad_enabled() and (watch.has_own_backward or _has_backward_hooks(callee.owner)):
+    if torch.is_grad_enabled() and (watch.has_own_backward or reach.backward_hooks):
         _check_gradients(callee, copies, form, reach)
     outputs.arguments.write_back(written)
     if not all(map(_matches, results, alone)) or not all(
@@ -149,11 +148,6 @@ def _check_independence(
             outputs.arguments.write_back(outputs.arguments.written())
     if not all(_matches(results[k], alone[k]) for k in range(calls.count) if k != victim):
         raise Refusal("it mixes the images of a batch")
-
-
-def _has_backward_hooks(owner: Any) -> bool:
-    modules = owner.modules() if isinstance(owner, Module) else ()
-    return any(any(_compat.hook_tables(module)[2:]) for module in modules)
 
 
 def _gradients(calls: Calls, run: Callable[[], Sequence[Any]], owner: Any) -> Sequence[Any]:

@@ -71,7 +71,8 @@ def _varying(given: Tensor, batches: list[Packed], what: str) -> Packed | None:
             message = (
                 f"{what}: a plain tensor of shape {show_sizes(given.shape)} does not broadcast "
                 f"with a RaggedBatch of shape {ragged[0].describe()}, as dimension {axis} of "
-                "{image} is {} long. Make a RaggedBatch of it, or use torchragged.per_image(fn)"
+                "{image} is {} long. Make a RaggedBatch of it, or use torchragged.adapt(model) "
+                "or torchragged.per_image(fn)"
             )
             require(lengths == size, message, lengths)
     if not varies:

@@ -167,7 +167,7 @@ def agreed(func: Function, input: Dim) -> bool:
         raise RuntimeError(
             f"this condition on H or W holds for image {int(truths.int().argmax())} but not for "
             f"image {int(truths.int().argmin())}. Use torch.clamp for max and min of sizes, or run "
-            "this code through torchragged.per_image(fn)"
+            "this code through torchragged.adapt(model) or torchragged.per_image(fn)"
         )
     return bool(truths[0])
 

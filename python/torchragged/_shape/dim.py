@@ -74,7 +74,8 @@ class Size(tuple[Any, ...]):
 def refuse_one_number(what: str) -> NoReturn:
     raise NotImplementedError(
         f"{what} needs one number, but a RaggedBatch's H and W differ from image to image. "
-        "Read them from .image_sizes, or run this code through torchragged.per_image(fn)"
+        "Read them from .image_sizes, or run this code through torchragged.adapt(model) or "
+        "torchragged.per_image(fn)"
     )
 
 
