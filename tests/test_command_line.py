@@ -85,6 +85,14 @@ def test_the_sample_photos(capsys):
     assert summary(output, "padded")[0] > 1e-3
 
 
+def test_a_vit_takes_photos_of_any_size(capsys):
+    assert main(["compare", *QUICK, "--model", "test_vit", "--max-side", "70"]) == 0
+    output = capsys.readouterr().out
+    distance, *rest = summary(output, "ragged")
+    assert distance < 1e-4 and rest == [8, 8, 0]
+    assert summary(output, "padded")[0] > 1e-3
+
+
 def test_a_pretrained_models_classes_have_names(monkeypatch, capsys):
     network = timm.create_model("test_resnet")
     network.fc.bias.data[285] = 100

@@ -218,9 +218,8 @@ def test_a_later_batch_may_take_another_branch_inside_a_packed_child(rare):
 def test_a_child_that_keeps_failing_is_no_longer_tried():
     model = by_size(torch.sin)
     adapted = adapt(model)
-    adapted(batch([(4, 5), (6, 3)]))
-    for _ in range(3):
-        adapted(batch([(11, 5), (6, 3)]))
+    for sizes in ([(4, 5), (6, 3)], *[[(11, 5), (6, 3)]] * 3):
+        assert_as_alone(adapted, model, batch(sizes))
     assert_as_alone(adapted, model, batch([(4, 5), (6, 3)]))
     assert "holds for image 0 but not for image 1" in reason(adapted, "child")
 

@@ -111,7 +111,7 @@ class Batch:
         self.whole, self.marked, self.count = whole, marked, count
         self.splits = [leaf for leaf in trees.leaves(marked) if isinstance(leaf, Split)]
         self._entries: dict[int, list[Any]] = {}
-        self._versions: dict[int, list[int]] = {}
+        self._versions: dict[int, list[int | None]] = {}
 
     def sizes_agree(self) -> bool:
         for whole in [split.whole for split in self.splits]:

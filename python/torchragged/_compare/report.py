@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from torchragged import _machine
+from torchragged._adapt.adapted import adapt
 from torchragged._batch import RaggedBatch
 from torchragged._compare.methods import BATCH_PIXELS, METHODS, Model, padded_groups
 from torchragged._extras import require
@@ -135,6 +136,9 @@ def _load(
     torch.manual_seed(0)
     try:
         network = timm.create_model(name, pretrained=pretrained)
+        if hasattr(network, "dynamic_img_size"):  # A ViT takes one size unless it is told more.
+            any_size = {"dynamic_img_size": True, "dynamic_img_pad": True}
+            network = timm.create_model(name, pretrained=pretrained, **any_size)
     except Exception as error:  # The hub's client has error types of its own.
         offline = " To run without a download, pass --no-pretrained." if pretrained else ""
         raise RuntimeError(f"cannot load the timm model {name!r}: {error}.{offline}") from error
@@ -143,9 +147,9 @@ def _load(
     normalize = Normalize(config["mean"], config["std"])
     subset = timm.data.infer_imagenet_subset(network) if pretrained else None
     if subset is None:
-        return network, normalize, "class {}".format
+        return adapt(network), normalize, "class {}".format
     describe = timm.data.ImageNetInfo(subset).index_to_description
-    return network, normalize, lambda index: describe(index).split(",")[0]
+    return adapt(network), normalize, lambda index: describe(index).split(",")[0]
 
 
 def _run_methods(
@@ -154,7 +158,7 @@ def _run_methods(
     logits = {}
     for name, method in METHODS.items():
         try:
-            if totals.photos == 0:  # The first call loads kernels and grows the heap.
+            if totals.photos == 0:  # The first call rehearses, loads kernels and grows the heap.
                 method(network, batch).cpu()
             if batch.is_cuda:
                 torch.cuda.synchronize(batch.device)
