@@ -139,7 +139,7 @@ def test_memory_is_bounded(tmp_path, monkeypatch, capsys):
         (["absent"], "absent"),
         (["."], "no readable image"),
         (["--model", "resnet0"], "resnet0"),
-        (["--model", "test_vit"], "cannot run ragged"),
+        (["--model", "mixer_s32_224"], "cannot run ragged"),
         (["--device", "cuda:99"], "--device cuda:99"),
         (["--device", "gpu"], "gpu"),
     ],
