@@ -102,6 +102,18 @@ def _answer_for_cuda(torch):
     )
 
 
+@contextmanager
+def _as_a_kernel():
+    """What a kernel that is written in Python copies to the host and back is not counted."""
+    before = {name: getattr(state, name) for name in ("refuse_waits", *COUNTS)}
+    state.refuse_waits = False
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(state, name, value + (name == "operators"))
+
+
 def install(tree, emulator):
     global state, kernels
     if state is not None:  # A virtual environment reads its .pth files twice.
@@ -116,8 +128,12 @@ def install(tree, emulator):
     for name in "nms", "qnms":
         torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
 
+    import fused_attention
+
     from torchragged import _C, _backends
 
+    torch.backends.cuda.is_flash_attention_available = lambda: True
+    fused_attention.install("CUDA", _as_a_kernel)
     choices = {"emulator": Path(emulator), "cpu": Path(tree, "libcpu_kernels.so")}
     kernels, built = choices[os.environ.get("STANDIN_KERNELS", "emulator")], _backends.library
     _backends.library = lambda name: kernels if name == "cuda" else built(name)

@@ -147,6 +147,32 @@ def _attention(x: Tensor) -> Tensor:
     return (heads @ scores.mT).reshape(x.shape)
 
 
+def _sdpa(name: str, width: int = 32, key_heads: int = 2, keys: int = 0, **options: Any) -> Case:
+    """Two heads of queries. With `keys`, so many of the first tokens are no keys."""
+
+    def function(x: Tensor) -> Tensor:
+        heads = x.flatten(2).unflatten(1, (-1, width)).mT
+        query, key, value = heads[:, :2], heads[:, 2:4, keys:], heads[:, 4:6, keys:]
+        mask = options.get("attn_mask", lambda _: None)(heads[:, 6:, keys:].mT[:, :, :1])
+        settings = options | {"attn_mask": mask, "enable_gqa": key_heads == 1}
+        return F.scaled_dot_product_attention(
+            query, key[:, :key_heads], value[:, :key_heads], **settings
+        )
+
+    return Case(name, function, 7 * width)
+
+
+def _dropout_is_repeated(x: Tensor) -> Tensor:
+    """1 if both passes drop the same weights, since the output is linear in the values."""
+    query, key, value = x.detach().flatten(2).unflatten(1, (3, 2, -1)).mT.unbind(1)
+    with torch.enable_grad():
+        value = value.clone().requires_grad_()
+        output = F.scaled_dot_product_attention(query, key, value, dropout_p=0.5)
+        (grad,) = torch.autograd.grad(output, value, output.detach())
+    products = (grad.double() * value).sum((1, 2, 3)), output.double().square().sum((1, 2, 3))
+    return products[0] / products[1]
+
+
 # Between them, these launch every tile that a ResNet-50 step does on 132 multiprocessors.
 _RESNET_LAYERS = [
     _large(conv(3, 64, 7, stride=2), 200_000),
@@ -224,6 +250,17 @@ FAMILIES = {
         Case("attention's scores", _attention),
         Case("Gram matrix", lambda x: x.flatten(2) @ x.flatten(2).mT),
         Case("shared matrices", lambda x, w: torch.einsum("nchw,dc->ndhw", x, w), 16, ((8, 16),)),
+    ]),
+    "attention": Family([
+        _sdpa("heads of 32"),
+        _sdpa("heads of 12, causal", 12, is_causal=True),
+        _sdpa("heads of 200", 200),
+        _sdpa("grouped heads", key_heads=1),
+        _sdpa("fewer keys, causal", keys=2, is_causal=True),
+        _sdpa("an image without keys", keys=6),
+        _sdpa("boolean mask", attn_mask=lambda row: row > 0),
+        _sdpa("trained bias", attn_mask=lambda row: row),
+        Case("dropout", _dropout_is_repeated, 96, backward=False),
     ]),
     "moving pixels": Family([
         *_wide_and_narrow("pad", lambda x: F.pad(x, (1, 2, 0, 3), value=0.5)),

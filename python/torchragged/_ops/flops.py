@@ -47,12 +47,30 @@ def _products(*args: Any, out_val: Any) -> int:
     )
 
 
+def _attention_pairs(query: Tensor, lengths: Tensor) -> int:
+    known = type(lengths) is Tensor  # As above.
+    return query.shape[1] * int(lengths.numpy()[:, :2].prod(1).sum()) if known else 0
+
+
+def _attention(*args: Any, out_val: Any) -> int:
+    _training, query, _key, value, _mask, lengths, *_ = args
+    return 2 * _attention_pairs(query, lengths) * (query.shape[2] + value.shape[2])
+
+
+def _attention_grad(*args: Any, out_val: Any) -> int:
+    """The scores once more, and two products for each of those of the forward pass."""
+    query, _key, value, _mask, lengths, *_ = args[7:]
+    return 2 * _attention_pairs(query, lengths) * (3 * query.shape[2] + 2 * value.shape[2])
+
+
 def _register(counter: ModuleType) -> None:
     ops = torch.ops.torchragged
     counter.register_flop_formula([ops.conv2d, ops.conv2d_avg_pool])(_forward)
     counter.register_flop_formula(ops.conv2d_input_grad)(_input_grad)
     counter.register_flop_formula(ops.conv2d_weight_grad)(_weight_grad)
     counter.register_flop_formula(ops.item_products, get_raw=True)(_products)
+    counter.register_flop_formula(ops.attention, get_raw=True)(_attention)
+    counter.register_flop_formula(ops.attention_grad, get_raw=True)(_attention_grad)
 
 
 class _RegisterOnImport:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchragged._batch import RaggedBatch, contents, result_of, wrap
+from torchragged._overrides import wide_linear
 from torchragged._overrides.arguments import (
     along_channel,
     batch_of,
@@ -52,7 +53,11 @@ def linear(func: Function, input: Any, weight: Tensor, bias: Tensor | None = Non
     if dense(weight, "linear").dim() not in (1, 2):
         raise RuntimeError(f"linear: the weight must have 1 or 2 dimensions, not {weight.dim()}")
     packed = features(contents(batch_of(input, "linear")), -1, weight.shape[-1], "linear")
-    return wrap_results(func(packed.values, weight, bias), packed, (packed.shape.rank - 1,))
+    if wide_linear.takes(packed.values, weight, bias):
+        output = wide_linear.linear(packed.values, weight, bias, packed.geometry.sizes)
+    else:
+        output = func(packed.values, weight, bias)
+    return wrap_results(output, packed, (packed.shape.rank - 1,))
 
 
 @override(F.one_hot)

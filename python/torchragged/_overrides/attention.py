@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchragged import _dynamo
 from torchragged._batch import RaggedBatch, contents, result_of
 from torchragged._ops.attention import attend
 from torchragged._overrides import autocast
@@ -102,12 +103,24 @@ def _with_heads(values: Tensor, heads: Sequence[int]) -> Tensor:
     return values.expand(rows, *heads, *rest).reshape(rows, math.prod(heads), *rest)
 
 
+def _as_matrices(packed: Packed) -> Packed:
+    """With the last two axes as channels. A window's rows become one by a strided view."""
+    shape, axis = packed.shape, packed.shape.rank - 2
+    kept = len(shape.fixed) - len(shape.axes[axis])
+    if kept >= 0 and shape.axes[axis] == shapes.SIDES[kept : len(shape.fixed)]:
+        windows = packed.geometry.first(kept)
+        _dynamo.assume(windows.pixels * packed.static_size(axis) == packed.geometry.pixels)
+        values = packed.values.unflatten(0, (windows.pixels, packed.static_size(axis)))
+        shape = shapes.respelled(shapes.Shape(shape.axes, shape.fixed[:kept]), axis, ".")
+        packed = Packed(values.movedim(1, shape.packed_axis(axis)), windows, shape)
+    return holding(packed, MERGE, axis, axis + 1)
+
+
 def _of_constant_lengths(
     operands: list[Operand], grouped: bool, settings: tuple[Any, ...]
 ) -> Packed:
     """As for windows: one dense call, whose batch is the rows."""
-    rank = _rank(operands[0])
-    held = [holding(x, MERGE, rank - 2, rank - 1) if isinstance(x, Packed) else x for x in operands]
+    held = [_as_matrices(x) if isinstance(x, Packed) else x for x in operands]
     like, aligned, _ = align_all(held, {}, WHAT)
     aligned = list(autocast.for_convolution(*aligned))
     _check_types(aligned, settings[1])

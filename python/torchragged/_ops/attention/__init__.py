@@ -26,8 +26,8 @@ def _kernel_for(problem: Problem) -> Kernel:
     if problem.query.numel() and problem.value.numel():
         if problem.query.is_cuda:
             return cuda.kernel_for(problem)
-        if problem.query.is_cpu and cpu.takes(problem):
-            return Kernel.CPU
+        if problem.query.is_cpu:
+            return cpu.kernel_for(problem)
     return Kernel.EXPLICIT
 
 
@@ -43,14 +43,16 @@ def _forward(training: bool, *arguments: Any) -> tuple[Tensor, ...]:
     return cuda.forward(problem, kernel, kept if training else None), *kept
 
 
-def _backward(grad: Tensor, for_mask: bool, output: Tensor, *rest: Any) -> list[Tensor]:
+def _backward(grad: Tensor, for_mask: bool, output: Tensor, *rest: Any) -> Gradients:
     kept, problem = Kept(*rest[:4]), _problem(rest[4:])
     kernel = Kernel(int(kept.kernel))
     if kernel == Kernel.EXPLICIT or (kernel == Kernel.CPU and for_mask):
-        return explicit.backward(problem, grad, for_mask)
-    if kernel == Kernel.CPU:
-        return cpu.backward(problem, grad, output, kept)
-    return cuda.backward(problem, kernel, grad, output, kept, for_mask)
+        grads = explicit.backward(problem, grad, for_mask)
+    elif kernel == Kernel.CPU:
+        grads = cpu.backward(problem, grad, output, kept)
+    else:
+        grads = cuda.backward(problem, kernel, grad, output, kept, for_mask)
+    return *grads[:3], grads[3] if for_mask else grad.new_empty(0)
 
 
 def _fake(training: bool, *arguments: Any) -> tuple[Tensor, ...]:
@@ -58,8 +60,9 @@ def _fake(training: bool, *arguments: Any) -> tuple[Tensor, ...]:
     return query.new_empty(*query.shape[:2], value.shape[2]), *Kept.blank(query, lengths, training)
 
 
-def _fake_gradients(grad: Tensor, for_mask: bool, output: Tensor, *rest: Any) -> list[Tensor]:
-    return [operand.new_empty(operand.shape) for operand in rest[4 : 7 + for_mask]]
+def _fake_gradients(grad: Tensor, for_mask: bool, output: Tensor, *rest: Any) -> Gradients:
+    operands = *rest[4:7], rest[7] if for_mask else grad.new_empty(0)
+    return tuple([operand.new_empty(operand.shape) for operand in operands])
 
 
 def _save(ctx: Any, inputs: Saved, outputs: tuple[Tensor, ...]) -> None:
@@ -74,7 +77,7 @@ def _gradients(ctx: Any, saved: Saved, grad: Tensor, *_: Any) -> Gradients:
     # Only the kernel that dropped weights knows which, and that has no second derivative.
     if torch.is_grad_enabled() and (problem.dropout == 0 or int(kept.kernel) == Kernel.EXPLICIT):
         return None, *explicit.backward(problem, grad, for_mask)
-    return None, *_attention_grad(grad, for_mask, saved[0], *kept, *problem)
+    return None, *_attention_grad(grad, for_mask, saved[0], *kept, *problem)[: 3 + for_mask]
 
 
 torch.library.define(
@@ -84,7 +87,8 @@ torch.library.define(
 )
 torch.library.define(
     "torchragged::attention_grad",
-    f"(Tensor grad, bool for_mask, Tensor output, {_KEPT}, {_PROBLEM}) -> Tensor[]",
+    f"(Tensor grad, bool for_mask, Tensor output, {_KEPT}, {_PROBLEM}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
 )
 torch.library.impl("torchragged::attention", "default", _forward)
 torch.library.impl("torchragged::attention_grad", "default", _backward)

@@ -199,7 +199,8 @@ def _efficient_gradients_by_runs(
             mask_grad is not None,
             scale=problem.scale,
         )
-        if mask_grad is not None:
+        # A bias that is the same for all keys changes nothing, and this sum would be only rounding.
+        if mask_grad is not None and run.mask_sides[1] > 1:
             own = run.of_mask(mask_grad)
             own.copy_(bias_grad.sum_to_size(own.shape))
         yield zip((run.queries, run.keys, run.keys), [own.flatten(0, 1) for own in grads])
