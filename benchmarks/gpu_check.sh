@@ -13,9 +13,10 @@ export PYTHONPATH=$PWD/python TORCHRAGGED_REQUIRE_GPU=1 PYTHONUNBUFFERED=1
 
 # The stages that are still to run divide the time that is left by these shares. So one that hangs
 # leaves time for the others, and what one does not need goes to the later ones.
-STAGES=(build check instructions tests compile cases sanitizer targets host wgmma sweep benchmark)
+STAGES=(build check instructions tests compile attention cases sanitizer targets host wgmma sweep
+  benchmark)
 declare -A SHARE=([check]=12 [instructions]=6 [tests]=16 [compile]=12 [cases]=7 [sanitizer]=14
-  [targets]=12 [host]=4 [wgmma]=10 [sweep]=5 [benchmark]=2)
+  [attention]=8 [targets]=12 [host]=4 [wgmma]=10 [sweep]=5 [benchmark]=2)
 NOT_FOR_THIS_CARD=77
 
 ask_python() {
@@ -85,13 +86,19 @@ stage_instructions() {
 stage_tests() {
   local files
   mapfile -t files < <(grep -rlE --include='test_*.py' '\(.*\bbackend\b|mark\.gpu' tests |
-    grep -vE 'cuda/test_(instructions|compiled)\.py')
+    grep -vE 'cuda/test_(instructions|compiled)\.py|^tests/attention/')
   gpu_tests "not hopper and (hardware or not slow)" "${files[@]}"
 }
 
 stage_compile() {
   WORKERS=$((WORKERS < 4 ? WORKERS : 4)) TEST_SECONDS=$((4 * TEST_SECONDS)) \
     gpu_tests "not hopper" tests/cuda/test_compiled.py
+}
+
+stage_attention() {
+  WORKERS=$((WORKERS < 4 ? WORKERS : 4)) TEST_SECONDS=$((4 * TEST_SECONDS)) \
+    gpu_tests "not slow" tests/attention/test_{cuda_calls,compiled_attention}.py &&
+    time_rows --workloads photos crops --parts attention --match Attention --json "$OUT/attention.json"
 }
 
 stage_cases() {

@@ -19,6 +19,7 @@ if __name__ == "__main__":
 
 from benchmarks import (
     adapt,
+    attention,
     collate,
     exact,
     fusion,
@@ -37,7 +38,20 @@ from torchragged import _backends
 
 PARTS = {
     part.__name__.removeprefix("benchmarks."): part.tables
-    for part in (ops, models, fusion, adapt, exact, collate, threads, memory, host, steps, scaling)
+    for part in (
+        ops,
+        models,
+        attention,
+        fusion,
+        adapt,
+        exact,
+        collate,
+        threads,
+        memory,
+        host,
+        steps,
+        scaling,
+    )
 }
 
 # Images a batch, and what their sides are divided by, so that two cores finish in minutes.

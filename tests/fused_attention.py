@@ -86,7 +86,9 @@ def _from_last_key(causal, queries, keys):
     return (keys.stop - keys.start) - (queries.stop - queries.start) if causal else None
 
 
-def _flash_forward(query, key, value, starts_q, starts_k, most_q, most_k, dropout, causal, _, scale):
+def _flash_forward(
+    query, key, value, starts_q, starts_k, most_q, most_k, dropout, causal, _, scale
+):
     _check_flash(query, key, value)
     assert most_q > 1 or query.shape[1] == key.shape[1], "the normalizers would be reordered"
     seed, results = int(torch.randint(2**62, ())) if dropout else 0, []

@@ -181,6 +181,7 @@ def test_a_run_on_a_file_of_sizes_prints_saves_and_plots(tmp_path, capsys):
         ("ops", "batch norm"),
         ("ops", "merge windows"),
         ("models", "conv-ReLU-pool"),
+        ("attention", "crops"),
         ("fusion", "U-Net"),
         ("exact", "conv-ReLU-pool"),
         ("collate", ""),

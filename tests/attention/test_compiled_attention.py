@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_cases import LINES, as_function, check, lively
+from attention_cases import as_function, check, lively
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
@@ -9,21 +9,26 @@ from torch.utils.checkpoint import checkpoint
 from torchragged import RaggedBatch
 
 BATCHES = [(4, 6), (2, 4), (6, 2)], [(2, 2), (8, 4), (2, 2), (4, 4), (2, 6)], [(4, 2), (2, 10)]
+COMPILED = [
+    "sdpa(q.flatten(0, 1), m.flatten(0, 1), z.flatten(0, 1), is_causal=True), sdpa(own, k, v)",
+    "sdpa(q, m[:, :1], z[:, :1], enable_gqa=True), sdpa(q, shared, shared, shared[:, :, :1] > 0)",
+    "sdpa(q, k, v, x.new_ones(h * w, h * w).triu()), sdpa(*[x.permute(0, 2, 3, 1)] * 3)",
+    "sdpa(p, p, p, shared), sdpa(q.mT, k.mT, v.mT)",
+]
 
 
-def check_one_graph(line, layer=None, compiler="aot_eager", graphs=1, **options):
-    """Plain operands with a row for each image make the first batch's N a constant."""
+def check_one_graph(line, layer=None, compiler="aot_eager", **options):
     torch.compiler.reset()
     function, counter = as_function(line), CompileCounterWithBackend(compiler)
     compiled = torch.compile(function, backend=counter, fullgraph=True)
 
     def run(layer, x, y, own, shared):
-        torch._dynamo.maybe_mark_dynamic(own, 0)
+        torch._dynamo.maybe_mark_dynamic(own, 0)  # Or its rows would make N a constant.
         return compiled(layer, x, y, own, shared)
 
     for sizes in BATCHES:
         check((run, function), layer, sizes, **options)
-    assert counter.frame_count == graphs
+    assert counter.frame_count == 1
 
 
 def test_attention_is_one_graph_for_all_sizes():
@@ -31,8 +36,8 @@ def test_attention_is_one_graph_for_all_sizes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("line", LINES)
-def test_every_layout(line):
+@pytest.mark.parametrize("line", COMPILED)
+def test_layouts(line):
     check_one_graph(line)
 
 
@@ -84,7 +89,9 @@ def test_on_a_card(compiler):
     check_one_graph("layer(t)", layer, compiler, device="cuda", dtype=torch.float32)
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 def test_each_call_draws_its_own_dropout_and_a_checkpoint_repeats_it(compiler):
     def attend(x, value):
         return F.scaled_dot_product_attention(x, x, value, dropout_p=0.5).sin()

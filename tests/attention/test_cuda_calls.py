@@ -1,4 +1,4 @@
-"""The calls of torch's CUDA kernels: on a card, on the stand-in device, and here on host tensors."""
+"""The calls of torch's CUDA kernels: on a card, on the stand-in device, and on host tensors."""
 
 import random
 
@@ -103,14 +103,19 @@ def compare_random_problems(device, dtype, count=60):
     for _ in range(count):
         operands, lengths, causal = random_problem(rng, dtype)
         learns = [x is not None and x.is_floating_point() for x in operands]
-        ours = [x if x is None else x.to(device).requires_grad_(y) for x, y in zip(operands, learns)]
+        ours = [
+            x if x is None else x.to(device).requires_grad_(y) for x, y in zip(operands, learns)
+        ]
         wide = [x.detach().double().requires_grad_() if y else x for x, y in zip(operands, learns)]
         outputs = attention.attend(*ours, lengths, 0.3, 0.0, causal), alone(*wide, lengths, causal)
         assert_near(*outputs, TOLERANCE[dtype])
         cotangent = torch.randn(outputs[1].shape).to(dtype)
         grads = [
             torch.autograd.grad(
-                output, [x for x, y in zip(inputs, learns) if y], cotangent.to(output), materialize_grads=True
+                output,
+                [x for x, y in zip(inputs, learns) if y],
+                cotangent.to(output),
+                materialize_grads=True,
             )
             for output, inputs in zip(outputs, (ours, wide))
         ]

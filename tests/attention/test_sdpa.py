@@ -137,7 +137,9 @@ def peak_bytes(length, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"is_causal": True}, {"masked": True}, {"dropout_p": 0.1}, {"width": 8}], ids=str
+    "options",
+    [{}, {"is_causal": True}, {"masked": True}, {"dropout_p": 0.1}, {"width": 8}],
+    ids=str,
 )
 def test_memory_grows_with_the_tokens_and_not_their_square(options, monkeypatch):
     monkeypatch.setitem(explicit.MAX_SCORES, "cpu", 2**16)
@@ -150,7 +152,10 @@ def test_windows_are_one_dense_call_and_heads_join_without_a_copy():
     x = RaggedBatch.from_images([torch.randn(24, *size) for size in SIZES])
     n, _, h, w = x.shape
     windows = x.permute(0, 2, 3, 1).view(n, h // 2, 2, w // 2, 2, 24).transpose(2, 3)
-    for tokens, kernel in (windows.reshape(-1, 4, 24), "aten::"), (x.flatten(2).mT, "torchragged::"):
+    for tokens, kernel in (
+        (windows.reshape(-1, 4, 24), "aten::"),
+        (x.flatten(2).mT, "torchragged::"),
+    ):
         count, length, _ = tokens.shape
         with Calls() as calls:
             output = sdpa(*tokens.reshape(count, length, 3, 2, 4).permute(2, 0, 3, 1, 4).unbind(0))
@@ -174,8 +179,8 @@ def test_flops_are_those_of_torchs_formulas_for_each_image():
 
 def test_triangles():
     scores = "(s := q[..., :1] * m.mT[:, :, :1])"
-    line = f"{scores}.triu(), s.tril(-1), s.mT.triu(2), x.tril(), t.triu(1), p.tril(), (s * 1).triu_(1)"
-    check(as_function(line + ", torch.tril(x, 2), x[:, :, 3:].triu()"))
+    line = f"{scores}.triu(), s.tril(-1), s.mT.triu(2), x.tril(), t.triu(1), p.tril()"
+    check(as_function(line + ", (s * 1).triu_(1), torch.tril(x, 2), x[:, :, 3:].triu()"))
 
 
 MISTAKES = {

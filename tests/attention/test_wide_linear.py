@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,13 +11,15 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from oracle import assert_close
+from torchragged._ops import pages
 from torchragged._overrides import wide_linear
 
 SIZES = [(9, 7), (1, 1), (5, 12)]
 
 
 @pytest.fixture(autouse=True)
-def on_any_processor(monkeypatch):
+def on_any_processor_and_small_batches(monkeypatch):
+    monkeypatch.setattr(wide_linear, "MIN_MULTIPLICATIONS", 0)
     monkeypatch.setattr(wide_linear, "_HAS_WIDE_VECTORS", True)
     torch.compiler.reset()
 
@@ -47,7 +52,9 @@ def test_second_derivatives():
     grads = []
     for dtype in torch.float32, torch.float64:
         inputs = [tensor.to(dtype).detach().requires_grad_() for tensor in (x, weight.T)]
-        (grad,) = torch.autograd.grad(F.linear(*inputs).square().sum(), inputs[0], create_graph=True)
+        (grad,) = torch.autograd.grad(
+            F.linear(*inputs).square().sum(), inputs[0], create_graph=True
+        )
         grads.append(torch.autograd.grad(grad.square().sum(), inputs[1])[0])
     assert_close(*grads)
 
@@ -67,7 +74,9 @@ def test_what_the_kernel_lacks_stays_torchs():
         F.linear(x, torch.randn(64, 128))
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 def test_one_graph_serves_all_sizes(compiler):
     layer, counter = nn.Linear(64, 64), CompileCounterWithBackend(compiler)
     compiled = torch.compile(lambda x: layer(x.flatten(2).mT), backend=counter, fullgraph=True)
@@ -77,3 +86,32 @@ def test_one_graph_serves_all_sizes(compiler):
         assert_close(*outputs)
         assert_close(*[torch.autograd.grad(y.square().sum(), layer.weight)[0] for y in outputs])
     assert counter.frame_count == 1 and "conv2d" in counter.graphs[0].code
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_on_huge_pages_has_torchs_bits(approximate, monkeypatch):
+    monkeypatch.setattr(pages, "MIN_BYTES", 0)
+    x = batch(SIZES, 8).requires_grad_()
+    values = x.values().detach().requires_grad_()
+    output, expected = (F.gelu(own, approximate=approximate) for own in (x, values))
+    assert output.grad_fn.name() == "_GeluBackward" and torch.equal(output.values(), expected)
+    for further in False, True:
+        grad, wanted = [
+            torch.autograd.grad(y.square().sum(), own, retain_graph=True, create_graph=further)[0]
+            for y, own in [(output, x), (expected, values)]
+        ]
+        assert_close(grad.values(), wanted)
+    seconds = [torch.autograd.grad(g.sum(), own)[0] for g, own in [(grad, x), (wanted, values)]]
+    assert_close(seconds[0].values(), seconds[1])
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no such pages"
+)
+def test_a_large_result_asks_for_huge_pages():
+    tensor = pages.empty(torch.empty(0), (pages.MIN_BYTES,))
+    middle = tensor.data_ptr() + tensor.nbytes // 2
+    smaps = Path("/proc/self/smaps").read_text()
+    regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", smaps, re.MULTILINE | re.DOTALL)
+    (flags,) = [own for start, stop, own in regions if int(start, 16) <= middle < int(stop, 16)]
+    assert "hg" in flags.split()

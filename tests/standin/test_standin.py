@@ -61,6 +61,11 @@ def test_the_gpu_tests(tmp_path):
     rehearse(tmp_path, "tests", "compile")
 
 
+def test_the_stage_of_attention(tmp_path):
+    rehearse(tmp_path, "attention", kernels="cpu")
+    assert len(rows(tmp_path / "attention.json")) == 4
+
+
 def test_the_sanitizer_sees_every_kernel(tmp_path):
     """What the dry run says of the cases is true. Those for wgmma have a stage of their own."""
     rehearse(tmp_path, "cases", "sanitizer")

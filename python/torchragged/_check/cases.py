@@ -154,7 +154,7 @@ def _sdpa(name: str, width: int = 32, key_heads: int = 2, keys: int = 0, **optio
         heads = x.flatten(2).unflatten(1, (-1, width)).mT
         query, key, value = heads[:, :2], heads[:, 2:4, keys:], heads[:, 4:6, keys:]
         mask = options.get("attn_mask", lambda _: None)(heads[:, 6:, keys:].mT[:, :, :1])
-        settings = options | {"attn_mask": mask, "enable_gqa": key_heads == 1}
+        settings: Any = options | {"attn_mask": mask, "enable_gqa": key_heads == 1}
         return F.scaled_dot_product_attention(
             query, key[:, :key_heads], value[:, :key_heads], **settings
         )

@@ -20,6 +20,7 @@ from torchragged._batch import (
     written,
 )
 from torchragged._matching import constant_rows
+from torchragged._ops import pages
 from torchragged._ops.reduce import image_affine, wide_type
 from torchragged._overrides.arguments import (
     along_channel,
@@ -51,7 +52,7 @@ _ARITHMETIC = """
     trunc xlog1py xlogy zeta complex conj_physical polar
 """
 _ACTIVATIONS = """
-    celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6
+    celu elu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6
     rrelu selu sigmoid silu softplus softshrink softsign tanh tanhshrink threshold _threshold
 """
 _RANDOM = "alpha_dropout bernoulli dropout poisson"
@@ -128,6 +129,11 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     if dtypes:
         result = narrowed(result, *dtypes)
     return wrap(result, geometry, shape.fresh())
+
+
+@override(F.gelu)
+def gelu(func: Function, input: RaggedBatch, approximate: str = "none") -> Tensor:
+    return wrap(pages.gelu(unwrap(input), approximate), input._geometry, input._shape.fresh())
 
 
 @override(*named(_IN_PLACE), *methods(_IN_PLACE_OPERATORS))

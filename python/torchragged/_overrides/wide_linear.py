@@ -14,7 +14,8 @@ from torchragged._C import MAX_PIXELS, MAX_SIDE
 from torchragged._ops.conv import conv2d
 from torchragged._shape.tables import host_op
 
-MIN_FEATURES, MIN_ROWS = 64, 64  # Below these, torch's product starts sooner.
+# Below any of these, torch's product is as quick.
+MIN_FEATURES, MIN_ROWS, MIN_MULTIPLICATIONS = 64, 64, 2**22
 _ONE_BY_ONE = [1, 1, 1, 0, 0] * 2
 _HAS_WIDE_VECTORS = _backends.instruction_set() in ("avx2", "avx512")
 
@@ -46,7 +47,8 @@ def takes(values: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if is_dynamo_compiling():  # It must not branch on the number of rows.
         return True
     rows = values.numel() // weight.shape[1]
-    return MIN_ROWS <= rows <= MAX_PIXELS and not _compat.in_forward_ad()
+    large = rows >= MIN_ROWS and rows * weight.numel() >= MIN_MULTIPLICATIONS
+    return large and rows <= MAX_PIXELS and not _compat.in_forward_ad()
 
 
 def linear(values: Tensor, weight: Tensor, bias: Tensor | None, sizes: Tensor) -> Tensor:

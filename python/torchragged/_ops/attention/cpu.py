@@ -56,8 +56,13 @@ def _sorted(problem: Problem) -> tuple[Problem, _Order, _Order]:
         return problem, _Order(None), _Order(None)
     segments = kinds.argsort(kind="stable")
     queries, keys = _rows_of(segments, lengths[:, 0]), _rows_of(segments, lengths[:, 1])
-    operands = queries.applied(problem.query), keys.applied(problem.key), keys.applied(problem.value)
-    return Problem(*operands, None, torch.from_numpy(lengths[segments]), *problem[5:]), queries, keys
+    ordered = problem._replace(
+        query=queries.applied(problem.query),
+        key=keys.applied(problem.key),
+        value=keys.applied(problem.value),
+        lengths=torch.from_numpy(lengths[segments]),
+    )
+    return ordered, queries, keys
 
 
 def _dense(rows: Tensor, span: slice, count: int) -> Tensor:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchragged._ops import pages
+
 MAX_SEGMENTS = 2**16 - 1  # In one call: a side of a CUDA grid.
 
 
@@ -88,7 +90,7 @@ class Problem(NamedTuple):
 
     def blank(self, like: Tensor, *shape: int) -> Tensor:
         """For results. No run fills the rows of a segment that lacks queries or keys."""
-        return like.new_zeros(shape) if self.has_empty_segments() else like.new_empty(shape)
+        return like.new_zeros(shape) if self.has_empty_segments() else pages.empty(like, shape)
 
     def dense(self, run: Run) -> tuple[Tensor, Tensor, Tensor]:
         return run.of_queries(self.query), run.of_keys(self.key), run.of_keys(self.value)
