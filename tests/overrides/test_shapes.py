@@ -79,6 +79,13 @@ def test_what_was_a_batch_of_images_keeps_its_sizes():
         assert y.values().data_ptr() == x.data_ptr()
 
 
+def test_a_height_of_one_flattens_away():
+    x = batch(SIZES).mean(2, keepdim=True)
+    for y in x.flatten(1, 2), x.reshape(3, -1, x.shape[3]):
+        assert y.shape[1] == 4 and y.image_sizes.tolist() == [[1, 6], [1, 4], [1, 2]]
+        assert torch.equal(y.mean(2), x.mean((2, 3)))
+
+
 def test_windows_show_themselves():
     x = batch(SIZES)
     y, alone = windows(x), [windows(image[None]) for image in x]

@@ -34,7 +34,7 @@ from torchragged._shape.dim import (
     show_sizes,
     table,
 )
-from torchragged._shape.geometry import Geometry
+from torchragged._shape.geometry import ANY, Geometry
 from torchragged._shape.shape import (
     BATCH,
     SIDES,
@@ -149,6 +149,10 @@ def _places(packed: Packed, sizes: Sequence[Any]) -> tuple[int, ...] | None:
     return places_after_view(packed.shape, *tables)
 
 
+def _is_one_high(packed: Packed) -> bool:
+    return common_value(packed.geometry.product("0")) == 1
+
+
 def _plan(packed: Packed, sizes: list[Any]) -> tuple[Packed, list[Any], Any]:
     """Rearranges and infers until the sizes can be had as a view, or N is in the way."""
     plan = rules.reshaping(
@@ -161,6 +165,12 @@ def _plan(packed: Packed, sizes: list[Any]) -> tuple[Packed, list[Any], Any]:
         return _plan(packed, [inferred if is_inferred(size) else size for size in sizes])
     if isinstance(plan, rules.NeedsRows):
         return _plan(holding(packed, ROWS, *plan.axes), sizes)
+    if isinstance(plan, rules.Reshaping) and packed.geometry.ones[:1] != ANY:
+        # A height of 1 goes with W, so that the channels of [N, C * 1, W] stay an int.
+        axis = rules.channels_with_height(packed.shape, plan.shape)
+        if axis is not None and is_inferred(sizes[axis]) and _is_one_high(packed):
+            channels = static_size(plan.shape.axes[axis], plan.shape, (0, *plan.channels))
+            return _plan(packed, [*sizes[:axis], channels, *sizes[axis + 1 :]])
     return packed, sizes, plan
 
 

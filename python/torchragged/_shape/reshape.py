@@ -17,8 +17,10 @@ from torchragged._shape.shape import (
     Shape,
     check_side_count,
     is_image_like,
+    is_image_like,
     rule,
     spelled,
+    unnamed,
 )
 
 # A pattern holds an int for an int, a string of atoms for a Dim that is known to be those, or:
@@ -265,6 +267,14 @@ def _assembled(
     if not channels and "a" in "".join(shape.axes) and texts and texts[-1] == "01":
         texts[-1], channels = ".01", [1]  # A flattened grey image keeps its channel.
     return spelled(texts, fixed), tuple(channels), tuple(sources)
+
+
+def channels_with_height(source: Shape, result: Shape) -> int | None:
+    """The axis in which a view of images joins channels and H, if W follows it."""
+    if not is_image_like(source) or result.fixed != (0, 0) or "1" not in result.axes[1:]:
+        return None
+    axis = result.axes.index("1") - 1
+    return axis if unnamed(result.axes[axis]) == ".0" else None
 
 
 def batch_entry(outer: tuple[int, ...], leading: list[int], count: int) -> int | None:
