@@ -16,6 +16,7 @@ import pytest
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 BUILD_TOOLS = "setuptools>=77", "pybind11", "ninja", "cmake"
+TEST_TOOLS = "pytest", "einops"
 SEARCHED = [path for path in map(Path, os.get_exec_path()) if path != Path(sys.prefix, "bin")]
 CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 CLEAN |= {"PATH": os.pathsep.join(map(str, SEARCHED)), "TORCH_CUDA_ARCH_LIST": "8.0"}
@@ -128,13 +129,13 @@ def test_from_source(source, isolation, build, sources, variables, base, folder)
 
 def test_one_wheel_under_the_newest_torch(wheels, base, folder):
     environment = Environment(folder, base)
-    environment.install("pytest", wheels["nvcc"])
+    environment.install(*TEST_TOOLS, wheels["nvcc"])
     environment.check_ops()
 
 
 def test_one_wheel_and_a_build_under_the_oldest_torch(wheels, sources, variables, folder):
     environment = Environment(folder)
-    environment.install("torch==2.11.0", "torchvision", "pytest", wheels["nvcc"])
+    environment.install("torch==2.11.0", "torchvision", *TEST_TOOLS, wheels["nvcc"])
     assert "checks passed" in environment.python("-m", "torchragged", "check")
     environment.check_ops("tests/compile")
     environment.install(*BUILD_TOOLS)
@@ -156,7 +157,9 @@ def test_one_wheel_and_a_build_under_the_oldest_torch(wheels, sources, variables
 
 def test_one_wheel_under_a_cpu_only_torch(wheels, folder):
     environment = Environment(folder)
-    environment.install(os.environ.get("CPU_TORCH", "torch==2.13.0+cpu"), "pytest", wheels["nvcc"])
+    environment.install(
+        os.environ.get("CPU_TORCH", "torch==2.13.0+cpu"), *TEST_TOOLS, wheels["nvcc"]
+    )
     assert "for CUDA none" in environment.python("-m", "torchragged", "info")
     needs_torchvision = "tests/overrides/test_whole_batch.py::test_stochastic_depth_draws_per_image"
     environment.check_ops("--deselect", needs_torchvision)

@@ -27,6 +27,7 @@ x.view(n, c, h // 2, 2, w // 2, 2)[:, :, :, 0, :, 1] = 0; x.unflatten(3, (-1, 2)
 x.flatten(2).transpose(1, 2)[:, 0] = 1; x.flatten(2).split([1, h * w - 1], 2)[1].mul_(2)
 x[:, :, [0, 1], [1, 0]] = 2; x[torch.arange(n), 1, -1, torch.arange(n) * 0] += 1; x[:, [0, 1], 0, [1, 0]] *= 3
 x.unfold(2, 2, 2)[..., 0] = 1; x.unfold(3, 1, 2).mul_(2); x.unfold(1, 2, 2)[..., 1].neg_()
+x[..., ::2].flatten(2).add_(1); x[:, :4].flatten(1).mul_(2); x[:, :, None][:, :, 0].flatten(1).neg_()
 x.add_(x.mean(2, True)); x.sub_(x[..., :1].clone()); x.scatter_(2, x.argmax(2, True), 0.0)
 x[:, :, 1:].unsqueeze_(1).add_(1); x[x[:, :, :, :] > 0] = 0; x.permute(0, 2, 3, 1)[x[:, 0] < 0] = 1
 """.strip().splitlines()
@@ -38,6 +39,7 @@ x.permute(0, 2, 1, 3).reshape(n, h, c * w).zero_(); x.transpose(0, 1).reshape(c 
 x.view(n, c, h // 2, 2, w // 2, 2).permute(0, 2, 4, 3, 5, 1).reshape(-1, 4, c).zero_()
 x.view(n, 1, 2, 2, h, w).permute(0, 1, 4, 2, 5, 3).reshape(n, 1, h * 2, w * 2).zero_()
 x[:, ::2].reshape(n, 2 * h, w).zero_(); x.flip(2).zero_(); x.roll(0, 2).zero_(); x.repeat(1, 1, 1, 1).zero_()
+x[..., 0].contiguous().zero_(); x[..., ::2].contiguous().zero_(); x[:, :, 0].flatten(1).zero_()
 F.pad(x, (0, 0)).zero_(); x.rot90(0, (2, 3)).zero_(); torch.cat([x], 2).zero_(); x.diff(0).zero_()
 """.strip().splitlines()
 # Here the write goes to a plain tensor.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchragged import _dynamo, _loans
 from torchragged._batch import RaggedBatch, contents, for_writing, parts, result_of, wrap, written
@@ -124,7 +125,10 @@ def crop(packed: Packed, chosen: dict[int, Any]) -> Packed:
         side = shape.side(axis)
         starts[side], lengths[side], steps[side], is_one = _span(item, lengths[side], axis)
         ones[side] = ONE if is_one else ones[side]
-        shape = shapes.sliced(shape, axis, steps[side] != 1)
+        spans = not is_dynamo_compiling() and torch.equal(
+            lengths[side] * steps[side], source.sizes[:, side]
+        )
+        shape = shapes.sliced(shape, axis, steps[side] != 1, spans)
     target = Geometry.of_sides(torch.stack(lengths, 1), "slicing", "".join(ones))
     cut = region(packed, torch.stack(starts, 1), target, steps)
     return cut.view(cut.values, shape)
@@ -138,12 +142,11 @@ def _along_channel(packed: Packed, axis: int, item: Any) -> Packed:
         key = (*[ALL] * place, list(item) if isinstance(item, _SEQUENCES) else item)
         return packed.copied(values[key], packed.geometry, packed.shape, Picked(key))
     if isinstance(item, slice):
-        stepped = item.step is not None and item.step != 1
-        return packed.view(
-            values[(*[ALL] * place, item)], shapes.sliced(packed.shape, axis, stepped)
-        )
-    values = values.select(place, item).unsqueeze(place)
-    return packed.view(values, shapes.sliced(packed.shape, axis, False))
+        part, step = values[(*[ALL] * place, item)], 1 if item.step is None else item.step
+    else:
+        part, step = values.select(place, item).unsqueeze(place), 1
+    spans = part.shape[place] * step == values.shape[place]
+    return packed.view(part, shapes.sliced(packed.shape, axis, bool(step != 1), bool(spans)))
 
 
 def _has_sizes(item: Any) -> bool:
@@ -173,7 +176,7 @@ def _indexed(packed: Packed, given: list[Any]) -> Packed:
     for axis, item in lists.items():
         packed = take_along(packed, axis, item)
     dropped = tuple([axis for axis, item in enumerate(per_axis) if _is_integer(item)])
-    packed = dropping(packed, dropped, gaps=True) if dropped else packed
+    packed = dropping(packed, dropped) if dropped else packed
     kept = [item for item in given if item is None or not _is_integer(item)]
     for axis, item in enumerate(kept):
         packed = unsqueeze(packed, axis) if item is None else packed

@@ -17,12 +17,12 @@ from torchragged._shape.arrangement import CHANNEL
 from torchragged._subclass import name_of
 
 
-def dropping(packed: Packed, axes: tuple[int, ...], gaps: bool = False) -> Packed:
+def dropping(packed: Packed, axes: tuple[int, ...]) -> Packed:
     """Without these axes, each of which must be 1 long in every item."""
     if not all(packed.shape.is_channel(axis) for axis in axes):
         packed = holding(packed, CHANNEL, *axes)
     values = packed.values.squeeze(packed.shape.packed_axes(axes))
-    return packed.view(values, shapes.without(packed.shape, axes, gaps))
+    return packed.view(values, shapes.without(packed.shape, axes, False))
 
 
 def _unsqueezed(packed: Packed, dim: int) -> Packed:

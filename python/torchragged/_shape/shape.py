@@ -291,11 +291,12 @@ def without(shape: Shape, axes: tuple[int, ...], gaps: bool) -> Shape:
 
 
 @rule
-def sliced(shape: Shape, axis: int, stepped: bool) -> Shape:
-    """A sliced axis no longer joins the one outside it, nor with a step the one inside it."""
+def sliced(shape: Shape, axis: int, stepped: bool, spans: bool = False) -> Shape:
+    """A sliced axis no longer joins the one outside it, unless its steps still span it. With a step
+    it does not join the one inside it."""
     places = places_of(shape)
     own = places[axis]
-    moved = [place + (place >= own) + (stepped and place > own) for place in places]
+    moved = [place + (place >= own and not spans) + (stepped and place > own) for place in places]
     return Shape(shape.axes, shape.fixed, tidy(moved))
 
 
