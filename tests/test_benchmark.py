@@ -182,6 +182,7 @@ def test_a_run_on_a_file_of_sizes_prints_saves_and_plots(tmp_path, capsys):
         ("ops", "merge windows"),
         ("models", "conv-ReLU-pool"),
         ("attention", "crops"),
+        ("products", "Gram"),
         ("fusion", "U-Net"),
         ("exact", "conv-ReLU-pool"),
         ("collate", ""),

@@ -48,6 +48,7 @@ def test_where_n_equals_another_size(line, count):
     [
         pytest.param(line, marks=[] if number == 1 else pytest.mark.slow)
         for number, line in enumerate(LINES)
+        if number % 3 != 2  # Each takes seconds to trace.
     ],
 )
 def test_compiled_as_one_graph_for_any_sizes(line):

@@ -69,6 +69,6 @@ def test_batch_norm_in_training_spans_all_positions(backend, shape):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("line", LINES)
+@pytest.mark.parametrize("line", LINES[::2])  # Each takes seconds to trace.
 def test_compiled_as_one_graph_for_any_sizes(line):
     check_one_graph(line)

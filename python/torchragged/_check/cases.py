@@ -244,7 +244,7 @@ FAMILIES = {
         *_resize("bilinear", 1.5),
         *_resize("bicubic", 0.75),
         *_resize("bilinear", 0.7, antialias=True),
-        *_resize("bicubic", 1.4, antialias=True),
+        *_resize("bicubic", 1.6, antialias=True),
     ]),
     "products": Family([
         Case("attention's scores", _attention),

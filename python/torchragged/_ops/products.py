@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchragged._ops import pages
 from torchragged._ops.registration import Gradients, Saved, register
 from torchragged._shape.subscripts import Labels, groups, places
 
@@ -87,7 +88,7 @@ def _item_products(
     if rows and columns and output.index(columns[-1]) < output.index(rows[-1]):
         a, b, a_sizes, b_sizes, left, right = b, a, b_sizes, a_sizes, right, left
         rows, columns = columns, rows
-    result = a.new_empty(shape)
+    result = pages.empty(a, tuple(shape))
     lefts = _Items(a, a_sizes, left, stack, rows, inner).matrices()
     rights = _Items(b, b_sizes, right, stack, inner, columns).matrices()
     targets = _Items(result, sizes, output, stack, rows, columns)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchragged._ops import pages
 from torchragged._ops.products import item_products
 from torchragged._ops.registration import Gradients, Saved, register
 
@@ -24,14 +25,14 @@ def _items(sizes: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def _item_softmax(x: Tensor, sizes: Tensor) -> Tensor:
-    result = x.new_empty(x.shape)
+    result = pages.empty(x, x.shape)
     for item, target in _items(sizes, x, result):
         torch.ops.aten._softmax.out(item, 1, False, out=target)
     return result
 
 
 def _item_softmax_backward(grad: Tensor, y: Tensor, sizes: Tensor) -> Tensor:
-    result, kernel = y.new_empty(y.shape), torch.ops.aten._softmax_backward_data.out
+    result, kernel = pages.empty(y, y.shape), torch.ops.aten._softmax_backward_data.out
     for own, item, target in _items(sizes, grad, y, result):
         kernel(own, item, 1, y.dtype, grad_input=target)
     return result

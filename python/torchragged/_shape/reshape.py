@@ -17,7 +17,6 @@ from torchragged._shape.shape import (
     Shape,
     check_side_count,
     is_image_like,
-    is_image_like,
     rule,
     spelled,
     unnamed,
