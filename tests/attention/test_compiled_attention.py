@@ -96,15 +96,14 @@ def test_each_call_draws_its_own_dropout_and_a_checkpoint_repeats_it(compiler):
     def attend(x, value):
         return F.scaled_dot_product_attention(x, x, value, dropout_p=0.5).sin()
 
-    def twice(x, value):
-        return attend(x, value), checkpoint(attend, x, value, use_reentrant=False)
+    def thrice(x, value, other):
+        return attend(x, value), attend(x, value), checkpoint(attend, x, other, use_reentrant=False)
 
     torch.compiler.reset()
     x = RaggedBatch.from_images([torch.randn(4, 1, n).double() for n in (30, 9)]).flatten(2).mT
-    value = (x * 0.01).requires_grad_()
-    outputs = torch.compile(twice, backend=compiler, fullgraph=True)(x, value)
-    assert not torch.equal(*[output.values() for output in outputs])
-    for output in outputs:
-        mixed = output.asin()  # This is linear in the values.
-        (grad,) = torch.autograd.grad(mixed.square().sum() / 2, value, retain_graph=True)
-        torch.testing.assert_close((grad * value).sum(), mixed.square().sum())
+    values = [(x * 0.01).requires_grad_() for _ in range(2)]
+    twin, *outputs = torch.compile(thrice, backend=compiler, fullgraph=True)(x, *values)
+    assert not torch.equal(twin.values(), outputs[0].values())
+    squares = [output.asin().square().sum() for output in outputs]  # Quadratic in the values.
+    for square, value, grad in zip(squares, values, torch.autograd.grad(squares, values)):
+        torch.testing.assert_close((grad * value).sum(), 2 * square)
