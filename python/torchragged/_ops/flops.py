@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchragged._ops import attention  # noqa: F401  (its ops must exist before their formulas)
 from torchragged._ops.products import multiplications
 
 _COUNTER = "torch.utils.flop_counter"
