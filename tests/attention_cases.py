@@ -29,7 +29,7 @@ sdpa(own, k, v), sdpa(q, own, own * 2), sdpa(shared, k, v), sdpa(q, shared, shar
 sdpa(q, m[:, :1], z[:, :1]), sdpa(q[:, :1], m, z), sdpa(q, m[:, :1], z), sdpa(q, m, z[..., :3]), sdpa(q, m, z.repeat(1, 1, 1, 2))
 sdpa(q[:, :, :1], m, z), sdpa(q, m[:, :, :1], z[:, :, :1]), sdpa(q.mean(2, True), k, v), sdpa(q, k[:, :, [0, 1]], v[:, :, [1, 0]])
 sdpa(*[x.mT.flatten(2).mT] * 2, t), sdpa(*[x.view(n, 2, 4, -1).mT] * 3), sdpa(x.view(n, -1, 2), t[..., :2], t)
-sdpa(q[:, :, 6:], k, v), sdpa(q, k[:, :, 6:], v[:, :, 6:]), sdpa(q[:, :, 99:], k[:, :, 99:], v[:, :, 99:])
+sdpa(q[..., :0], k[..., :0], v), sdpa(q[:, :0], k[:, :0], v[:, :0]), sdpa(q[:, :, 6:], k, v), sdpa(q, k[:, :, 6:], v[:, :, 6:]), sdpa(q[:, :, 99:], k[:, :, 99:], v[:, :, 99:])
 sdpa(*[x.permute(0, 2, 3, 1)] * 3), sdpa(*[x.permute(0, 3, 2, 1).reshape(n * w, h, c)] * 3)
 sdpa(x.permute(0, 2, 3, 1), u[:, None], u[:, None]), sdpa(t[:, None], *[y.permute(0, 2, 3, 1)] * 2), sdpa(x.permute(0, 2, 3, 1), shared[0, 0].view(2, 8), shared[0, 1].view(2, 8))
 sdpa(x.new_ones(1, 2, h * w, 4).cumsum(2).sin(), k, v), sdpa(shared, *[x.new_ones(h, 4).cumsum(0).sin()] * 2)
@@ -62,22 +62,27 @@ LINES = "".join(
     part.rstrip() for part in (LAYOUTS, OPTIONS, MASKS, WINDOWS, BETWEEN_CHANNELS)
 ).splitlines()[1:]
 
-_PRELUDE = """
-  n, c, h, w = x.shape
-  t, u = x.flatten(2).transpose(1, 2), y.flatten(2).transpose(1, 2)
-  q, k, v, m, z = [a.view(n, -1, 2, 4).transpose(1, 2) for a in (t, t.sin(), t.cos(), u, u.sin())]
-"""
-_WINDOWS = """  p = x.permute(0, 2, 3, 1).view(n, h // 2, 2, w // 2, 2, c).transpose(2, 3)
-  p = p.reshape(-1, 4, c).view(-1, 4, 2, 4).transpose(1, 2)
-"""
+_HEADS = {"q": "t", "k": "t.sin()", "v": "t.cos()", "m": "u", "z": "u.sin()"}
+_PRELUDE = {name: f"{own}.view(n, -1, 2, 4).transpose(1, 2)" for name, own in _HEADS.items()}
+_PRELUDE["p"] = (
+    "x.permute(0, 2, 3, 1).view(n, h // 2, 2, w // 2, 2, c).transpose(2, 3)"
+    ".reshape(-1, 4, c).view(-1, 4, 2, 4).transpose(1, 2)"
+)
 
 
 def as_function(line):
     """A real function, as `torch.compile` cannot look into `eval`."""
     names = {"F": F, "torch": torch, "sdpa": F.scaled_dot_product_attention}
     names["causal"] = torch.nn.Transformer.generate_square_subsequent_mask
-    windows = _WINDOWS if "p" in compile(line, "line", "eval").co_names else ""
-    exec(f"def function(layer, x, y, own, shared):{_PRELUDE}{windows}  return {line}", names)
+    used = compile(line, "line", "eval").co_names
+    steps = [
+        "def function(layer, x, y, own, shared):",
+        "n, c, h, w = x.shape",
+        "t, u = x.flatten(2).transpose(1, 2), y.flatten(2).transpose(1, 2)",
+        *[f"{name} = {value}" for name, value in _PRELUDE.items() if name in used],
+        f"return {line}",
+    ]
+    exec("\n  ".join(steps), names)
     return names["function"]
 
 

@@ -51,6 +51,7 @@ t[torch.arange(n), torch.arange(n) * 0 - 1], x[:, :, [0, -1], [1, 0]], x[:, [1, 
 x[torch.arange(n)[:, None], :, [0, 1], [-1]], x[:, [3], None, [0, 1], [1]].transpose(0, 1), x[:, [0, 1], 0, 0][:, [1]]
 torch.hstack([x, y]), torch.dstack([x, y]), x.dsplit(2), x.hsplit([1]), x.take_along_dim(y[:, :1].argsort(2), 2)
 t.take_along_dim(t[..., :1].topk(2, 1).indices, 1), x[:, :1].take_along_dim(y.argsort(3), 3)
+x.repeat_interleave(3, 0), p.repeat_interleave(2, 0), t.transpose(0, 1).repeat_interleave(2, 1)
 x.repeat(1, 1, 2, 3), x.repeat_interleave(2, 3), x.tile(2), x.mean(2, True).expand(-1, -1, h, -1)
 x[:, :, 3:], x[:, :, 3:].softmax(2), x[:, :, 3:].cumsum(3), x[:, :, 3:].sum((2, 3)), x[:, :, 3:].sum(2), torch.cat([x[..., :3], x[..., 3:]], 3)
 """

@@ -413,6 +413,14 @@ assert counter.get_total_flops() == 2 * 9 * 8
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_the_flop_counter_may_be_imported_first():
+    program = """
+import torch, torch.utils.flop_counter as counter, torchragged
+assert torch.ops.torchragged.attention in counter.flop_registry
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_a_kept_batch_does_not_hold_what_was_derived_from_it():
     count = 20_000
     kept = RaggedBatch.from_packed(torch.zeros(count, 1), [(1, 1)] * count)

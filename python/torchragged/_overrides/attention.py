@@ -142,7 +142,8 @@ def _lengths(operands: Sequence[Segments]) -> Tensor:
     """The table that `attend` takes, once the operands are known to fit."""
     query, key, value, *masks = operands
     keys, values = key.in_items[0], value.in_items[0]
-    require(keys == values, f"{WHAT}: {{image}} has {{}} keys but {{}} values", keys, values)
+    if keys is not values:
+        require(keys == values, f"{WHAT}: {{image}} has {{}} keys but {{}} values", keys, values)
     for mask in masks:
         for name, own, wanted in zip(["queries", "keys"], mask.in_items, [query.in_items[0], keys]):
             message = f"{WHAT}: the mask of {{image}} is for {{}} {name}, but there are {{}}"

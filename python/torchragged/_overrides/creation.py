@@ -243,7 +243,8 @@ def meshgrid(func: Function, *tensors: Any, indexing: str | None = None) -> tupl
 
 def _repeated(packed: Packed, axis: int, times: Any, inside: bool) -> Packed:
     """An axis so many times over, or with each element so many times, as a merge with a new one."""
-    packed = within_items(packed, axis, "repeating")
+    if not inside:  # Each element may repeat along the images, since that mixes none.
+        packed = within_items(packed, axis, "repeating")
     sizes = [times if k == axis + inside else -1 for k in range(packed.shape.rank + 1)]
     wide = _expanded(unsqueeze(packed, axis + inside), sizes)
     values = wide.values.clone(memory_format=torch.contiguous_format)
@@ -309,10 +310,10 @@ def repeat_interleave(
     if dim is None:
         unsupported(f"{what} without one named dimension")
     axis = packed.shape.axis(dim)
-    if isinstance(repeats, Dim) or (
-        packed.shape.is_ragged(axis) and not isinstance(repeats, Tensor)
-    ):
-        return wrap(*_repeated(packed, axis, repeats, inside=True))
+    uneven = packed.shape.is_ragged(axis) or axis == packed.shape.batch_axis()
+    if isinstance(repeats, Dim) or (uneven and not isinstance(repeats, Tensor)):
+        result = _repeated(packed, axis, repeats, inside=True)
+        return result if isinstance(result, Tensor) else wrap(*result)  # Rows of pixels are plain.
     packed, axis = along_channel(packed, axis, what)
     place = packed.shape.packed_axis(axis)
     return wrap(*packed.like(func(packed.values, dense(repeats, what), place, **kwargs)))

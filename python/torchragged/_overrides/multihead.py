@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchragged import _compat
 from torchragged._batch import RaggedBatch, contents, wrap
+from torchragged._overrides.arguments import within_items
 from torchragged._overrides.composing import call, rank_of, size_of, values_of
 from torchragged._overrides.registry import Function, override
 from torchragged._packed import holding, permute
@@ -66,6 +67,16 @@ def _require_size(given: Any, wanted: Any, name: str, unit: str) -> None:
         require(own == other, message, own, other)
     elif given != wanted:
         raise RuntimeError(f"{WHAT}: {name} is for {given} {unit}, but there are {wanted}")
+
+
+def _check_lengths(query: Tensor, key: Tensor, value: Tensor) -> None:
+    for x in query, key, value:
+        if isinstance(x, RaggedBatch):
+            within_items(contents(x), 2, WHAT)
+    sizes = size_of(key, 2), size_of(value, 2)
+    if has_dim(sizes):
+        keys, values = table(sizes, count_of(sizes), WHAT).unbind(1)
+        require(keys == values, f"{WHAT}: {{image}} has {{}} keys but {{}} values", keys, values)
 
 
 def _by_heads(x: Tensor, heads: int) -> Tensor:
@@ -164,6 +175,8 @@ def multi_head_attention(
     key = key if static_k is None else _by_heads(static_k, num_heads)
     value = value if static_v is None else _by_heads(static_v, num_heads)
 
+    if need_weights:  # The products would find these too, but not say them in these terms.
+        _check_lengths(query, key, value)
     causal = is_causal and key_padding_mask is None and not need_weights
     mask = None if causal else _one_mask(attn_mask, key_padding_mask, query, key, dtype)
     tokens = [] if bias_k is None else [(bias_k, bias_v)]
@@ -177,7 +190,8 @@ def multi_head_attention(
     if need_weights:
         query = call(torch.mul, query, 1 / math.sqrt(size_of(query, 3)))
         scores = call(torch.matmul, query, call(torch.transpose, key, 2, 3))
-        scores = scores if mask is None else call(torch.add, scores, mask)
+        if mask is not None:  # Autocast leaves the mask wider than the scores.
+            scores = call(torch.add, scores, call(Tensor.to, mask, values_of(scores).dtype))
         shown = call(torch.softmax, scores, -1)
         shown = call(F.dropout, shown, dropout) if dropout > 0 else shown
         mixed = call(torch.matmul, shown, value)

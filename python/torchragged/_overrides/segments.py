@@ -5,10 +5,11 @@ constant axes before them stay channels.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchragged._matching import broadcast
 from torchragged._packed import Packed, arranged, from_plain
@@ -47,6 +48,14 @@ def _requests(shape: Shape, spans: int) -> str:
     if spans == 2 and sides_in(shape.axes[-1]):  # A mask's keys run fastest.
         return requests[:-2] + SIDE * 2
     return requests
+
+
+@rule
+def _holds_rows(shape: Shape) -> bool:
+    """Whether its only sides make up the matrices' rows, and every other atom is an axis alone."""
+    *outer, rows, features = shape.axes
+    single = all(len(atoms) == 1 for atoms in (*outer, features))
+    return single and rows == shapes.SIDES[: len(shape.fixed)]
 
 
 def _outline(packed: Packed) -> list[str]:
@@ -107,6 +116,20 @@ def _segments(packed: Packed, spans: int, frame: Sequence[str]) -> Segments:
     return Segments(packed, rows, channels, lengths, in_items)
 
 
+def _are_alike(operands: Sequence[Any]) -> bool:
+    """As queries, keys and values are in self-attention, whose shapes are worked out once."""
+    first = operands[0]
+    if len(operands) != 3 or not isinstance(first, Packed) or not _holds_rows(first.shape):
+        return False
+    return all(
+        isinstance(x, Packed)
+        and x.geometry is first.geometry
+        and x.shape[:2] == first.shape[:2]
+        and x.values.shape == first.values.shape
+        for x in operands
+    )
+
+
 def in_segments(
     operands: Sequence[Packed | Tensor], spans: Sequence[int], what: str
 ) -> tuple[list[str], list[Segments]]:
@@ -114,6 +137,11 @@ def in_segments(
 
     For each, `spans` tells whether one or both of the last two axes go into the rows.
     """
+    if not is_dynamo_compiling() and _are_alike(operands):
+        given: Any = operands
+        outline = _outline(given[0])
+        segments = _segments(given[0], 1, outline)
+        return outline, [segments._replace(packed=x, rows=x.values) for x in given]
     held = [
         arranged(x, _requests(x.shape, own)) if isinstance(x, Packed) else x
         for x, own in zip(operands, spans)

@@ -35,7 +35,7 @@ def _within(mask: Tensor, segments: slice, queries: slice) -> Tensor:
 def _widened(problem: Problem, run: Run) -> list[Tensor]:
     """The scaled queries, and keys and values for each of their heads."""
     query, *others = [dense.to(accumulator(dense.dtype)) for dense in problem.dense(run)]
-    group = query.shape[1] // others[0].shape[1]
+    group = query.shape[1] // max(others[0].shape[1], 1)
     repeated = [dense.repeat_interleave(group, 1) if group > 1 else dense for dense in others]
     return [query * problem.scale, *repeated]
 
@@ -50,7 +50,7 @@ def _blocks(
     problem: Problem, run: Run, query: Tensor, key: Tensor, generator: torch.Generator | None
 ) -> Iterator[_Block]:
     count, heads, length, _ = query.shape
-    rows = max(MAX_SCORES["cuda" if query.is_cuda else "cpu"] // (heads * key.shape[2]), 1)
+    rows = max(MAX_SCORES["cuda" if query.is_cuda else "cpu"] // max(heads * key.shape[2], 1), 1)
     together = max(rows // length, 1)
     for first in range(0, count, together):
         for start in range(0, length, rows):
