@@ -1,4 +1,9 @@
+#include "common/resample.h"
 #include "cuda/taps.cuh"
+
+template <class A>
+constexpr bool torchragged::kCostlyMap<torchragged::AntialiasMap<A>> = true;
+
 // The kernels come after the loops that they run on.
 #include "common/resample_kernels.h"
 

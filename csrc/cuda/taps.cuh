@@ -157,8 +157,14 @@ constexpr int kCarryingBlocks = 2;
 constexpr int kCarryingBlocks = 3;
 #endif
 
+// Whether a map's index logic takes more registers than three blocks leave.
+template <class Map>
+constexpr bool kCostlyMap = false;
+template <class Map>
+constexpr bool kCostlyMap<Transposed<Map>> = kCostlyMap<Map>;
+
 template <class T, class Op, class Map>
-constexpr int kGatherBlocks = sizeof(T) == 2                      ? 2
+constexpr int kGatherBlocks = sizeof(T) == 2 || kCostlyMap<Map>   ? 2
                               : Op::kCarries && Map::kManySources ? kCarryingBlocks
                                                                   : 3;
 
