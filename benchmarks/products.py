@@ -56,9 +56,9 @@ def _row(name: str, mode: str, workload: Workload, settings: Settings) -> Row:
     channels, stride = (CHANNELS, STRIDE) if name in _LAYERS else (3, 1)
 
     def prepare(rival: str, index: int) -> Step:
-        sizes = np.maximum(workload.batches[index] // stride, 1).tolist()
+        sizes = np.maximum(workload.batches[index] // STRIDE, 1) * (STRIDE // stride)
         generator = torch.Generator().manual_seed(0)
-        images = [torch.randn(*size, channels, generator=generator) for size in sizes]
+        images = [torch.randn(*size, channels, generator=generator) for size in sizes.tolist()]
         images = [image.to(settings.device).permute(2, 0, 1) for image in images]
         inputs = (
             [RaggedBatch.from_images(images)] if rival == "ragged" else [x[None] for x in images]

@@ -188,6 +188,20 @@ def test_baddbmm_ignores_its_input_at_beta_zero():
     check_alone(function, batch(SIZES))
 
 
+@pytest.mark.gpu
+@each_product
+def test_nothing_waits_for_the_card(product):
+    x = batch(SIZES, dtype=torch.float32).cuda().requires_grad_()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        product(x).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    twin = x.detach().cpu().requires_grad_()
+    product(twin).sum().backward()
+    assert_close(x.grad.values(), twin.grad.values())
+
+
 MISTAKES = {
     "x @ y.mT": "dimension 3 of .* dimension 2 of .* for image 1 they are 4 and 5 long",
     "torch.bmm(t.mT, y.flatten(2).mT)": "bmm: .* for image 1 they are 8 and 10 long",

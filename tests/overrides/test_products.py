@@ -29,6 +29,7 @@ torch.einsum("nchw,ndiw->nc", x, y), torch.einsum("nch,ncw->nchw", x.sum(3), y.s
 torch.einsum(t, [0, 1, 2], t, [0, 1, 3], [0, 2, 3]), torch.einsum("nlc,nlc->nl", [t, t]), torch.einsum("nchw,ncwh->nhw", x, y.mT)
 einops.einsum(t, t, "n i c, n j c -> n i j"), torch.tensordot(x, matrix, ([1], [0])), torch.tensordot(t, matrix, 1)
 (a := (t @ matrix).softmax(2)), F.normalize(torch.einsum("nlk,nlc->nkc", a, t) - a.sum(1)[..., None] * matrix, dim=2)
+(t @ t.mT).baddbmm_(t, t.mT, beta=2), (t.mT @ t).baddbmm_(t.mT, t), t.inner(matrix), (t @ t.mT).diagonal(0, 1, 2), (x @ y.mT).diagonal(dim1=-1, dim2=-2), t.view(n, -1, 2, 2).diagonal(0, 2, 3)
 """.strip().splitlines()
 
 

@@ -159,6 +159,36 @@ def added_product(func: Function, *args: Any, beta: Any = 1, alpha: Any = 1, **k
     return call(torch.add, product, added)
 
 
+@override(*methods(" ".join(f"{name}_" for name in _ADDED)))
+def added_product_in_place(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
+    result = added_product(getattr(torch, name_of(func)[:-1]), input, *args, **kwargs)
+    return call(Tensor.copy_, input, result)
+
+
+@override(*named("inner"))
+def inner(func: Function, input: Any, other: Any) -> Tensor:
+    first, second = operands = _operands("inner", input, other)
+    ranks = _rank(first), _rank(second)
+    if 0 in ranks:
+        return call(torch.mul, input, other)
+    last = (ranks[0] - 1,)
+    labels, output, _ = rules.of_tensordot(*ranks, last, (ranks[1] - 1,))
+    return _product(operands, rules.Subscripts(labels, output, last), "inner")
+
+
+@override(*named("diagonal"))
+def diagonal(func: Function, input: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    packed = parts(input)
+    first, second = packed.shape.axes_at((dim1, dim2))
+    if offset != 0:
+        refuse("diagonal with an offset", packed)
+    axes = range(packed.shape.rank)
+    labels = tuple([first if axis == second else axis for axis in axes])
+    factor = without_repeats(Factor(packed, labels), "diagonal")
+    order = [*[axis for axis in axes if axis not in (first, second)], first]
+    return result_of(permute(factor.packed, rules.places(order, factor.labels)))
+
+
 @override(torch.tensordot)
 def tensordot(func: Function, a: Any, b: Any, dims: Any = 2) -> Tensor:
     operands = _operands("tensordot", a, b)
