@@ -161,7 +161,7 @@ def _detector(name: str, settings: Settings) -> Any:
     """On a CPU at a fraction of the usual size, and with as many times fewer regions."""
     import torchvision
 
-    shrink = 12 if settings.quick else 1 if settings.cuda else 5
+    shrink = 12 if settings.quick else 1 if settings.cuda else 6
     options = {"min_size": 800 // shrink, "max_size": 1333 // shrink}
     usual = {
         "rpn_post_nms_top_n_test": 1000,
@@ -233,7 +233,7 @@ def tables(settings: Settings) -> Iterator[Table]:
         )
         for name in _DETECTORS[: 1 if settings.quick else None]
         for training in (False, True)
-        if not training or settings.long or (name == _DETECTORS[0] and not settings.quick)
+        if settings.long or not training
     ]
     yield Table(
         "Adapted detectors",

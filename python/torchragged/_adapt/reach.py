@@ -14,7 +14,7 @@ from torch.nn import Module
 from torchragged import _compat
 from torchragged._splitting import Call
 
-_BOOKKEEPING = {*vars(Module()), _compat.CALL_OVERRIDE}
+BOOKKEEPING = {*vars(Module()), _compat.CALL_OVERRIDE} - {"training"}
 _INERT = {int, float, bool, str, type(None)}
 _CONTAINERS = (dict, list, set, deque)
 _DEPTH = 3
@@ -29,6 +29,7 @@ class Reach:
         self.places: dict[int, Any] = {}
         self.owners: dict[int, list[Module | None]] = {}  # Not where only hooks or arguments lead.
         self.internal: set[int] = set()  # The places that are a module's own tables.
+        self.attributes: set[int] = set()  # Of those, each module's `__dict__`.
         self.generators: list[torch.Generator] = []
         self.backward_hooks = 0
         self._loose: list[Tensor] = []
@@ -57,6 +58,7 @@ class Reach:
         self.names[module] = name
         state, prefix = vars(module), f"{name}." if name else ""
         hooks = _compat.hook_tables(module)
+        self.attributes.add(id(state))
         self.backward_hooks += len(hooks[2]) + len(hooks[3])
         for table in (state, module._buffers, *hooks[:2]):
             if isinstance(table, dict):  # A ScriptModule keeps its buffers in C++.
@@ -65,7 +67,7 @@ class Reach:
         for key, child in module._modules.items():
             if child is not None and child not in self.names:
                 self._add_module(child, prefix + key)
-        for key in state.keys() - _BOOKKEEPING:
+        for key in state.keys() - BOOKKEEPING:
             if type(state[key]) not in _INERT:
                 self._visit(state[key], prefix + key, module, False, _DEPTH)
         for table in hooks:

@@ -3,14 +3,14 @@
 import contextlib
 import operator
 import types
-from collections.abc import Hashable, Iterable, Sequence
-from itertools import chain
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 from torch.nn import Module
 
 from torchragged._adapt import trees
-from torchragged._adapt.reach import Reach
+from torchragged._adapt.reach import BOOKKEEPING, Reach
 
 Key = tuple[int, Hashable]  # A place's id, and a key in it if it is a dict.
 ABSENT = object()
@@ -23,30 +23,12 @@ class Change(NamedTuple):
     new: Any
 
 
-class _Cell:
-    """Lets a cell be read as a list is."""
-
-    def __init__(self, cell: types.CellType) -> None:
-        self.cell = cell
-
-    def __iter__(self) -> Any:
-        with contextlib.suppress(ValueError):
-            yield self.cell.cell_contents
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-
-def _view(place: Any) -> Any:
-    if isinstance(place, dict):
-        return place.values() if type(place) is not dict else dict.values(place)
-    return _Cell(place) if isinstance(place, types.CellType) else place
-
-
-def _copy(place: Any) -> Any:
-    if type(place) is dict:
-        return place.copy()
-    return dict(place) if isinstance(place, dict) else list(_view(place))
+def _contents(place: Any) -> list[Any]:
+    if not isinstance(place, types.CellType):
+        return list(place)
+    with contextlib.suppress(ValueError):  # It is empty.
+        return [place.cell_contents]
+    return []
 
 
 def _identical(first: Any, second: Any) -> bool:
@@ -54,29 +36,48 @@ def _identical(first: Any, second: Any) -> bool:
 
 
 class Snapshot:
+    """It is compared at every switch between images, so the entries of all dicts lie in flat
+    lists, which takes no loop in Python."""
+
     def __init__(self, reach: Reach) -> None:
-        self.places = reach.places
-        self.views = list(map(_view, self.places.values()))
-        self.saved = list(map(_copy, self.places.values()))
-        self.lengths = list(map(len, self.views))
-        self.values = list(chain.from_iterable(self.views))
+        self.places, self.attributes = reach.places, reach.attributes
+        self.dicts = [place for place in self.places.values() if isinstance(place, dict)]
+        self.lengths = list(map(len, self.dicts))
+        self.tables: list[dict[Any, Any]] = []
+        self.keys: list[Hashable] = []
+        for table in filter(None, self.dicts):
+            keys = self._keys_of(table)
+            self.keys += keys
+            self.tables += [table] * len(keys)
+        self.values = list(self._values())
+        others = [place for place in self.places.values() if not isinstance(place, dict)]
+        self.others = [(place, _contents(place)) for place in others]
+
+    def _keys_of(self, table: dict[Any, Any]) -> Collection[Hashable]:
+        return table.keys() - BOOKKEEPING if id(table) in self.attributes else dict.keys(table)
+
+    def _values(self) -> Iterator[Any]:
+        return map(dict.get, self.tables, self.keys, repeat(ABSENT))
 
     def changes(self) -> dict[Key, Change]:
-        # This runs at every switch between images, so the usual answer takes no loop in Python.
-        if self.lengths == list(map(len, self.views)) and all(
-            map(operator.is_, chain.from_iterable(self.views), self.values)
-        ):
-            return {}
         found: dict[Key, Change] = {}
-        for place, view, saved in zip(self.places.values(), self.views, self.saved):
-            if not isinstance(saved, dict):
-                if not _identical(view, saved):
-                    found[id(place), None] = Change(saved, list(view))
-            elif not _identical(view, saved.values()):
-                for key in {**saved, **place}:
-                    change = Change(saved.get(key, ABSENT), place.get(key, ABSENT))
-                    if change.old is not change.new:
-                        found[id(place), key] = change
+        for place, saved in self.others:
+            if not _identical(_contents(place), saved):
+                found[id(place), None] = Change(saved, _contents(place))
+        lengths = list(map(len, self.dicts))
+        if lengths == self.lengths and all(map(operator.is_, self._values(), self.values)):
+            return found
+        resized = compress(self.dicts, map(operator.ne, lengths, self.lengths))
+        touched = {id(table): table for table in resized}
+        entries = zip(self.tables, self.keys, self.values)
+        for table, key, old in compress(entries, map(operator.is_not, self._values(), self.values)):
+            found[id(table), key] = Change(old, dict.get(table, key, ABSENT))
+            touched[id(table)] = table
+        for table in touched.values():
+            known = set(compress(self.keys, map(operator.is_, self.tables, repeat(table))))
+            for key in self._keys_of(table):
+                if key not in known:
+                    found[id(table), key] = Change(ABSENT, table[key])
         return found
 
     def put(self, key: Key, value: Any) -> None:
