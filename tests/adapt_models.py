@@ -102,6 +102,12 @@ def pixart():
     )
 
 
+def torchvision_swin():
+    from torchvision.models import SwinTransformer
+
+    return SwinTransformer([4, 4], 8, [2, 2], [2, 2], [4, 4], num_classes=3)
+
+
 def prompts(count):
     return {
         "timestep": torch.randint(1000, (count,)),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from adapt_models import MODELS, detector, targets_for
+from adapt_models import MODELS, detector, targets_for, torchvision_swin
 from adapting import assert_as_alone, batch, packed
 from benchmarks.adapt import op_calls, packed_share
 from oracle import assert_close
@@ -26,6 +26,13 @@ def test_a_model_matches_its_images_alone(name):
         assert_as_alone(adapted, model, x, split, 1e-9, **case.shared)
     x, split = batch(case.sizes, case.channels), case.split(len(case.sizes))
     assert packed_share(adapted, x, **split, **case.shared) >= 0.9
+
+
+def test_attention_that_is_written_as_a_function_has_its_projections_packed():
+    model = torchvision_swin().double().eval()
+    adapted = adapt(model)
+    assert_as_alone(adapted, model, batch([(40, 52), (64, 33), (12, 28)]), tolerance=1e-9)
+    assert "features.1.1.attn.linear()" in packed(adapted)
 
 
 def test_transformers_collects_hidden_states_for_each_image():

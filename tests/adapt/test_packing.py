@@ -73,6 +73,11 @@ def optional(self, x):
     return self.last(x)
 
 
+def own_weights(self, x):
+    maps = F.conv2d(ramp(x), self.conv.weight, self.conv.bias, padding=1)
+    return F.linear(maps.flatten(2).mT, self.linear.weight)
+
+
 def attention(channels, **options):
     return nn.MultiheadAttention(channels, 1, **options)
 
@@ -88,6 +93,10 @@ PACKED = {
     ),
     "sequence first": (lambda: Model(sequence_first, attention=attention(3)), set()),
     "regions": (lambda: Model(regions, head=nn.Linear(3, 2)), {"head"}),
+    "weights without their modules": (
+        lambda: around(Model(own_weights, conv=conv(), linear=nn.Linear(3, 2))),
+        {"child.conv2d()", "child.linear()"},
+    ),
     "a view of a result": (lambda: Model(viewing, conv=conv()), {"conv"}),
     "a view of a channels-last result": (
         lambda: Model(

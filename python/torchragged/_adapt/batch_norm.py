@@ -3,17 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import greenlet
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.jit import ScriptModule
 from torch.nn import Module
-from torch.overrides import TorchFunctionMode
 
-from torchragged import _compat, _dynamo
-from torchragged._adapt.lockstep import Image
-from torchragged._adapt.rehearsal import batch_norm_arguments
+from torchragged import _compat
 from torchragged._items import pack_items
 
 
@@ -42,28 +38,6 @@ def cannot_span(reason: str) -> Exception:
         f"adapt: batch norm in training cannot span the batch, because {reason}. Put the norm in "
         "eval mode, use GroupNorm or, for a checkpoint, pass use_reentrant=False"
     )
-
-
-class Spanning(TorchFunctionMode):
-    """Makes a meeting of each call of the function, whichever module or function makes it."""
-
-    @_dynamo.never_a_frame
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is not F.batch_norm and func is not torch.batch_norm:
-            return func(*args, **kwargs)
-        given, image = batch_norm_arguments(func, args, kwargs), greenlet.getcurrent()
-        if not given["training"] or not isinstance(image, Image):
-            return func(*args, **kwargs)
-        input, weight, bias = given["input"], given.pop("weight"), given.pop("bias")
-        topic = id(given["running_mean"]), input.shape[1]
-        with self:  # torch has taken this mode off for the call, and the other images need it.
-            if image.obstacle():
-                raise cannot_span(image.obstacle())
-            result = image.meet(topic, image.inside[-1] if image.inside else None, None, given)
-        channels = (-1, *[1] * (input.dim() - 2))
-        result = result if weight is None else result * weight.view(channels)
-        return (result if bias is None else result + bias.view(channels)).to(input.dtype)
 
 
 def normalized(calls: Sequence[dict[str, Any]]) -> list[Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torchragged._adapt.comparison import alike
+from torchragged._adapt.functions import FunctionMeetings
 from torchragged._adapt.lockstep import Host, Lockstep
 from torchragged._adapt.reach import Reach
 from torchragged._adapt.rehearsal import Steady, copied, rehearsing
@@ -14,7 +15,6 @@ from torchragged._splitting import Call
 
 class Habits(NamedTuple):
     tallies: set[Key]  # What grows with every call, so that the images must share it.
-    spans_batch: bool
     obstacle: str
 
 
@@ -35,15 +35,19 @@ def habits_of(fn: Callable[..., Any], calls: Sequence[Call], reach: Reach) -> Ha
                 twice = undo.attributes.changes()
                 tallies |= {k for k in once if k in twice and not alike(once[k].new, twice[k].new)}
         watches.append(watch)
-    spans_batch = any(watch.spans_batch for watch in watches)
     if any(watch.seeds_itself for watch in watches):
-        return Habits(tallies, spans_batch, "the model sets the seed of its random numbers")
+        return Habits(tallies, "the model sets the seed of its random numbers")
     in_turns = None
-    with rehearsing(reach) as undo, Steady(undo), contextlib.suppress(Exception):
+    with (
+        rehearsing(reach) as undo,
+        Steady(undo),
+        FunctionMeetings(),
+        contextlib.suppress(Exception),
+    ):
         in_turns = Lockstep(fn, reach, tallies, Host()).run([copied(call) for call in calls])
     if alike(in_turns, alone) or not _is_repeatable(lambda: run(calls[0]), reach):
-        return Habits(tallies, spans_batch, "")
-    return Habits(tallies, spans_batch, "the images would overwrite each other's global state")
+        return Habits(tallies, "")
+    return Habits(tallies, "the images would overwrite each other's global state")
 
 
 def _is_repeatable(run: Callable[[], Any], reach: Reach) -> bool:

@@ -45,8 +45,13 @@ class Image(greenlet.greenlet):
     def run(self, _: Any) -> None:
         self.result = self.lockstep.fn(*self.call[0], **self.call[1])
 
+    def innermost(self) -> Module | None:
+        return self.inside[-1] if self.inside else None
+
     def obstacle(self) -> str:
         """Why it cannot pause here."""
+        if self.lockstep.host.obstacle:
+            return self.lockstep.host.obstacle
         if ambient.in_autograd_function():
             return "it is called inside an autograd.Function, such as a reentrant checkpoint"
         if self.lockstep.settings != ambient.unswapped() or (
@@ -115,6 +120,9 @@ def intercepted(modules: Sequence[Module]) -> Iterator[None]:
 
 class Host:
     """Decides what happens at meetings. This one has every image pause, and then go on alone."""
+
+    def __init__(self, obstacle: str = "") -> None:
+        self.obstacle = obstacle  # With one, no image pauses at all.
 
     def arrive(self, image: Image, module: Module, run: Callable[..., Any], call: Call) -> Any:
         """Runs in the image's greenlet."""

@@ -30,6 +30,7 @@ def _is_light(module: Module) -> bool:
 
 class Meetings(Host):
     def __init__(self, packer: Packer, notes: Notes) -> None:
+        super().__init__()
         self.packer, self.notes = packer, notes
 
     def arrive(self, image: Image, module: Module, run: Callable[..., Any], call: Call) -> Any:
@@ -48,28 +49,30 @@ class Meetings(Host):
             with _as_for(images[0]):
                 results = batch_norm.normalized([image.request.call for image in images])
             return iter(results)
+        callee = Callee(module if request.topic is module else request.run, request.run)
         try:
-            results = self._packed(images, module, privacy)
+            results = self._packed(images, callee, privacy)
         except Refusal as refusal:
-            self.notes.add(module, str(refusal))
-            return _each_alone(module, len(images))
-        self.notes.add(module, "")
+            self.notes.add(callee.owner, str(refusal), module)
+            return _each_alone(callee.owner, len(images))
+        self.notes.add(callee.owner, "", module)
         return iter(results)
 
-    def _packed(self, images: list[Image], module: Module, privacy: Privacy) -> list[Any]:
+    def _packed(self, images: list[Image], callee: Callee, privacy: Privacy) -> list[Any]:
         first, indices = images[0].request, [image.index for image in images]
         contexts: list[Any] = [image.gr_context for image in images]
         if len(images) == 1:
             raise Refusal("only one image called it")
         if any(image.request.ambient != first.ambient for image in images):
             raise Refusal("the images call it in different grad or autocast modes")
-        if not privacy.agree(indices, module):
+        modules: Any = callee.owner.modules if isinstance(callee.owner, Module) else tuple
+        if not privacy.agree(indices, modules()):
             raise Refusal("the images have set its attributes differently")
-        if _has_own_variables(contexts[0]) and any(map(_compat.has_hooks, module.modules())):
+        if _has_own_variables(contexts[0]) and any(map(_compat.has_hooks, modules())):
             raise Refusal("its hooks may report to a context variable of each image")
         each = [image.request.call for image in images]
         checkpointed = first.ambient.grad and any(map(ambient.is_checkpoint, first.hooks))
-        callee, reasons = Callee(module, first.run or module), []
+        reasons = []
         assigned: list[Key] = []
         layouts = layouts_of(each)
         privacy.enter(indices[0])
@@ -102,11 +105,11 @@ def _as_for(image: Image) -> Iterator[None]:
         ambient.pop_hooks(image.lockstep.hooks)
 
 
-def _each_alone(module: Module, count: int) -> Iterator[Any]:
+def _each_alone(module: Any, count: int) -> Iterator[Any]:
     """A batch norm that each image calls itself still counts one batch."""
     tracked = module.num_batches_tracked if batch_norm.spans_batch(module) else None
-    before = None if tracked is None else tracked.clone()  # type: ignore[operator]
+    before = None if tracked is None else tracked.clone()
     for _ in range(count):
         if tracked is not None:
-            tracked.copy_(before)  # type: ignore[operator, arg-type]
+            tracked.copy_(before)
         yield ALONE

@@ -47,7 +47,6 @@ class Steady(Watch):
     """Takes out what is meant to differ between a batch and its images: noise and batch norm."""
 
     seeds_itself = False
-    spans_batch = False
     has_own_backward = False
 
     def run(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -72,7 +71,6 @@ class Steady(Watch):
 
     def _with_fixed_statistics(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = batch_norm_arguments(func, args, kwargs)
-        self.spans_batch |= given["training"]
         if given["running_mean"] is None:
             like = given["input"] if given["weight"] is None else given["weight"]
             ones = torch.ones(given["input"].shape[1], dtype=like.dtype, device=like.device)

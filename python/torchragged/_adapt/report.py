@@ -29,7 +29,9 @@ class Notes:
         self.names, self.root = names, root
         self.entries: dict[Entry, None] = {}
 
-    def add(self, callee: Any, reason: str) -> None:
-        name = "" if callee is self.root else self.names[callee]
+    def add(self, callee: Any, reason: str, caller: Any = None) -> None:
+        name = "" if callee is self.root else self.names.get(callee)
+        if name is None:  # A function of torch's.
+            name = f"{self.names.get(caller, '')}.{callee.__name__}()".lstrip(".")
         kind = getattr(callee, "__name__", type(callee).__name__)
         self.entries[Entry(name, kind, not reason, reason)] = None

@@ -1,6 +1,5 @@
 """One call of an adapted model, from the user's arguments to the joined result."""
 
-import contextlib
 import contextvars
 import threading
 import weakref
@@ -15,8 +14,9 @@ from torchragged import _dynamo
 from torchragged._adapt import batch_norm, trees
 from torchragged._adapt.arguments import Batch, Splitter
 from torchragged._adapt.calls import Calls, traits_of
+from torchragged._adapt.functions import FunctionMeetings
 from torchragged._adapt.interleaving import Habits, habits_of
-from torchragged._adapt.lockstep import ALONE, Host, Lockstep, blame, intercepted
+from torchragged._adapt.lockstep import Host, Lockstep, blame, intercepted
 from torchragged._adapt.meetings import Meetings
 from torchragged._adapt.plan import Packer, Verdict, Verdicts, is_final
 from torchragged._adapt.reach import Reach
@@ -28,11 +28,6 @@ from torchragged._splitting import Call
 
 # A call rehearses on the model itself and swaps its attributes, so threads take turns at a model.
 _LOCKS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-
-class _OneByOne(Host):
-    def arrive(self, *_: Any) -> Any:
-        return ALONE
 
 
 class Runner:
@@ -95,13 +90,8 @@ class Runner:
         reach = packer.reach
         habits = self._habits(fn, each, reach)
         notes.add(fn, habits.obstacle or reason)
-        if habits.obstacle and habits.spans_batch:
-            raise batch_norm.cannot_span(habits.obstacle)
-        host = _OneByOne() if habits.obstacle else Meetings(packer, notes)
-        spans = habits.spans_batch or any(
-            module.training or batch_norm.spans_batch(module) for module in reach.names
-        )
-        with batch_norm.Spanning() if spans or not reach.names else contextlib.nullcontext():
+        host = Host(habits.obstacle) if habits.obstacle else Meetings(packer, notes)
+        with FunctionMeetings():
             return Lockstep(fn, reach, habits.tallies, host).run(each)
 
     def _habits(self, fn: Callable[..., Any], each: Sequence[Call], reach: Reach) -> Habits:
@@ -120,7 +110,7 @@ class Runner:
                 if is_final(error):
                     raise
                 # The real run will raise it too, and name the image.
-                return Habits(set(), False, "")
+                return Habits(set(), "")
         return self.habits[key]
 
 

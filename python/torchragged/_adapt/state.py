@@ -133,10 +133,10 @@ class Privacy:
             self.common = Snapshot(self.reach)
         return private
 
-    def agree(self, images: Sequence[int], module: Module) -> bool:
-        """Whether these images have left a module and its children in the same state."""
+    def agree(self, images: Sequence[int], modules: Iterable[Module]) -> bool:
+        """Whether these images have left these modules in the same state."""
         keys = {key for image in images for key in self.own[image]}
-        inside = set(module.modules()) if keys else set()
+        inside = set(modules) if keys else set()
         for key in keys:
             if not inside.isdisjoint(self.reach.owners[key[0]]):
                 first, *others = [self.own[image].get(key) for image in images]

@@ -24,8 +24,12 @@ _GRADIENT_SLACK = 100  # A rounding can put a value on the other side of a ReLU.
 
 class Callee(NamedTuple):
     owner: Any  # The module, or the function.
-    run: Callable[..., Any]
+    function: Callable[..., Any]
     is_root: bool = False
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """One line makes every call, since a Watch notes it if the function is torch's own."""
+        return self.function(*args, **kwargs)
 
 
 class Proof(NamedTuple):
