@@ -80,7 +80,7 @@ def test_what_the_kernel_lacks_stays_torchs():
 def test_one_graph_serves_all_sizes(compiler):
     layer, counter = nn.Linear(64, 64), CompileCounterWithBackend(compiler)
     compiled = torch.compile(lambda x: layer(x.flatten(2).mT), backend=counter, fullgraph=True)
-    for sizes in SIZES, [(1, 1), (1, 2)]:
+    for sizes in SIZES, [(2, 1), (1, 2)]:
         x = batch(sizes, 64, torch.float32)
         outputs = compiled(x).values(), layer(x.values())
         assert_close(*outputs)
