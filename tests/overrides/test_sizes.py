@@ -12,6 +12,7 @@ SIZES = [(5, 7), (4, 4), (4099, 1)]
     [
         lambda h, w: (h + 1, 1 - h, h * w, h // 2, 100 // h, h % 3, -h % 8, h**2, 2**w, abs(-h)),
         lambda h, w: (h / 3, 1 / h, h * 0.1, h**-1, h / w, h // 1.5, h >> 1, h & 1, *divmod(h, w)),
+        lambda h, w: (6 & h, 1 | h, 3 ^ h),
         lambda h, w: (math.ceil(h / 2), math.floor(h * 0.7), round(h / 3), h < w, h == 4),
     ],
 )
