@@ -1,5 +1,7 @@
 """What runs packed and what must not, on the first batch and on later ones."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -222,6 +224,41 @@ def test_a_later_batch_may_take_another_branch_inside_a_packed_child(rare):
     ]:
         assert_as_alone(adapted, model, batch(sizes))
         assert packed(adapted) == ({"child"} if stays_packed else {"child.conv"})
+
+
+def remembering(self, x):
+    self.height = x.shape[2]
+    return self.first(x) / self.height
+
+
+STEPS = [
+    lambda self, x: self.second(self.first(x)),
+    lambda self, x: self.second(ramp(x)) + self.first(x),
+    lambda self, x: self.first(x) if x.shape[2] > 4 else self.second(x).sin(),
+    lambda self, x: self.first(x - x.mean() if x.shape[3] < 3 else x),
+    lambda self, x: self.first(F.pad(x, (0, 1)) if x.shape[3] % 2 else x * 1).mul_(0.5),
+    lambda self, x: self.first(x.transpose(2, 3)) * self.second(rows(x)).mean((2, 3), True),
+    lambda self, x: self.first(self.first(x)).sin(),
+    remembering,
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_models_on_random_batches(seed):
+    rng = random.Random(seed)
+
+    def tree(depth):
+        if depth == 0:
+            return conv()
+        steps = STEPS if depth == 1 else [step for step in STEPS if step is not STEPS[1]]
+        return Model(rng.choice(steps), first=tree(depth - 1), second=tree(rng.randrange(depth)))
+
+    model = tree(3)
+    adapted = adapt(model)
+    for _ in range(5):
+        heights, widths = [rng.choice([[2], [6], [1, 2], [5, 6, 8], range(1, 9)]) for _ in "hw"]
+        sizes = [(rng.choice(heights), rng.choice(widths)) for _ in range(rng.randint(1, 5))]
+        assert_as_alone(adapted, model, batch(sizes), tolerance=1e-9)
 
 
 def test_a_child_that_keeps_failing_is_no_longer_tried():
