@@ -184,6 +184,7 @@ def test_a_run_on_a_file_of_sizes_prints_saves_and_plots(tmp_path, capsys):
         ("attention", "crops"),
         ("products", "Gram"),
         ("fusion", "U-Net"),
+        ("adapt", "resnet18"),
         ("exact", "conv-ReLU-pool"),
         ("collate", ""),
         ("threads", "max pool"),
