@@ -226,6 +226,14 @@ def test_a_later_batch_may_take_another_branch_inside_a_packed_child(rare):
         assert packed(adapted) == ({"child"} if stays_packed else {"child.conv"})
 
 
+@pytest.mark.parametrize("first", [[(4, 4)] * 3, [(4, 6), (6, 4), (3, 8), (9, 9)]], ids=str)
+def test_a_count_of_elements_that_equal_areas_made_right(first):
+    model = Model(lambda self, x: self.conv(x) / (x.numel() // len(x)), conv=conv())
+    adapted = adapt(model)
+    for sizes in first, [(4, 5), (6, 3)], first:
+        assert_as_alone(adapted, model, batch(sizes))
+
+
 def remembering(self, x):
     self.height = x.shape[2]
     return self.first(x) / self.height

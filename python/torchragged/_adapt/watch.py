@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from torchragged import _compat, _dynamo
 from torchragged._adapt.reach import Reach, storage_of
 from torchragged._adapt.state import Snapshot
+from torchragged._batch import RaggedBatch
 
 _ASSIGNMENTS = {
     f"__{name}__"
@@ -87,6 +88,14 @@ def names_dimension_0(args: Any, kwargs: dict[str, Any]) -> bool:
     return type(dim) is int and dim == 0
 
 
+def _counts_unequal_images(name: str, args: Any) -> bool:
+    """`x.numel() // len(x)` is right only for as long as the images are equally large."""
+    if name not in ("numel", "nelement") or not args or not isinstance(args[0], RaggedBatch):
+        return False
+    with _compat.as_packed():
+        return args[0]._geometry.areas().unique().numel() > 1
+
+
 class Watch(TorchFunctionMode):
     """Notes the lines that call torch, by which a branch that no rehearsal took is known."""
 
@@ -104,7 +113,8 @@ class Watch(TorchFunctionMode):
         frame: Any = sys._getframe(1)
         if frame.f_code is handle_torch_function.__code__:
             frame = frame.f_back.f_back
-        self.sites.add((frame.f_code, frame.f_lineno, name, names_dimension_0(args, kwargs)))
+        manner = names_dimension_0(args, kwargs), _counts_unequal_images(name, args)
+        self.sites.add((frame.f_code, frame.f_lineno, name, manner))
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             self.undo.repointed.append((args[0], args[0].data))
         for target in _targets(func, args, kwargs):
