@@ -59,8 +59,12 @@ def test_product_of_integers_that_several_warps_share(backend):
 
 @pytest.mark.parametrize(
     ("move", "channels"),
-    [(lambda x: F.interpolate(x, scale_factor=2), 3), (lambda x: F.pixel_shuffle(x, 2), 64)],
-    ids=["nearest", "pixel shuffle"],
+    [
+        (lambda x: F.interpolate(x, scale_factor=2), 3),
+        (lambda x: F.pad(x, (1, 2, 0, 1), value=7), 3),
+        (lambda x: F.pixel_shuffle(x, 2), 64),
+    ],
+    ids=["nearest", "pad", "pixel shuffle"],
 )
 @on_cuda_kernels
 def test_bytes(backend, move, channels):

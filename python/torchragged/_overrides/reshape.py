@@ -150,7 +150,7 @@ def _places(packed: Packed, sizes: Sequence[Any]) -> tuple[int, ...] | None:
 
 
 def _is_one_high(packed: Packed) -> bool:
-    return common_value(packed.geometry.product("0")) == 1
+    return packed.geometry.ones[0] != ANY and common_value(packed.geometry.product("0")) == 1
 
 
 def _plan(packed: Packed, sizes: list[Any]) -> tuple[Packed, list[Any], Any]:
@@ -165,12 +165,12 @@ def _plan(packed: Packed, sizes: list[Any]) -> tuple[Packed, list[Any], Any]:
         return _plan(packed, [inferred if is_inferred(size) else size for size in sizes])
     if isinstance(plan, rules.NeedsRows):
         return _plan(holding(packed, ROWS, *plan.axes), sizes)
-    if isinstance(plan, rules.Reshaping) and packed.geometry.ones[:1] != ANY:
+    is_view = isinstance(plan, rules.Reshaping)
+    axis = rules.channels_with_height(packed.shape, plan.shape) if is_view else None
+    if axis is not None and is_inferred(sizes[axis]) and _is_one_high(packed):
         # A height of 1 goes with W, so that the channels of [N, C * 1, W] stay an int.
-        axis = rules.channels_with_height(packed.shape, plan.shape)
-        if axis is not None and is_inferred(sizes[axis]) and _is_one_high(packed):
-            channels = static_size(plan.shape.axes[axis], plan.shape, (0, *plan.channels))
-            return _plan(packed, [*sizes[:axis], channels, *sizes[axis + 1 :]])
+        channels = static_size(plan.shape.axes[axis], plan.shape, (0, *plan.channels))
+        return _plan(packed, [*sizes[:axis], channels, *sizes[axis + 1 :]])
     return packed, sizes, plan
 
 
