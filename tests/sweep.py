@@ -53,13 +53,11 @@ def _function(lines, place):
 def _facts(value):
     """A value as nested lists of types, plain tensors and constants."""
     if isinstance(value, RaggedBatch):
-        return [type(value), value.requires_grad, *value.unbind()]
+        return [type(value), value.requires_grad, *value._items()]
     if isinstance(value, (tuple, list)):
         return [isinstance(value, tuple), *map(_facts, value)]
     if type(value).__name__ == "Dim":
         return [type(value), value.dtype, *value.tolist()]
-    if type(value).__name__ == "RaggedStack":
-        return [type(value), *map(_facts, value.unbind())]
     constant = (torch.Tensor, int, float, complex, str, torch.dtype, torch.device, type)
     return [type(value), value if isinstance(value, constant) else None]
 

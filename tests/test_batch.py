@@ -179,7 +179,8 @@ def test_a_batch_from_inference_mode_can_train_later():
 def test_introspection_does_not_raise():
     x = batch()
     assert "to_padded" in dir(x)
-    assert not hasattr(x, "T")
+    assert x.T.shape[2:] == (4, 3)
+    assert not hasattr(x, "H")
     assert not hasattr(x.shape[2], "T")
 
 

@@ -134,8 +134,10 @@ UNREPEATABLE = "const_data_ptr data_ptr new_empty"
 NOT_IN_A_GRAPH = """
     allclose backward detach_ equal grad grad_fn is_inference is_leaf is_pinned is_shared is_signed
     nbytes output_nr register_hook requires_grad_ retain_grad retains_grad share_memory_ tolist
-    unbind untyped_storage
+    unbind untyped_storage random_ squeeze_ swapaxes_ swapdims_ transpose_ unsqueeze_
 """
+# With the first arguments that suit them, these choose images.
+NOT_IN_A_GRAPH += "chunk flipud split tensor_split vsplit"
 
 
 def use_of(name, owners):

@@ -12,7 +12,7 @@ from torchragged._overrides.registry import Function, getters, methods, named, o
 from torchragged._packed import arranged
 from torchragged._shape.arrangement import KEEP
 from torchragged._shape.shape import is_dense_in_order, is_image_like
-from torchragged._subclass import plain
+from torchragged._subclass import Subclass, plain
 
 _CONVERSIONS = """
     bfloat16 bool byte char clone cpu cuda detach_ double float half int long pin_memory
@@ -29,7 +29,7 @@ def convert_values(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any
         kwargs = {name: value for name, value in kwargs.items() if name != "memory_format"}
     others = [plain(arg) if isinstance(arg, RaggedBatch) else arg for arg in args]
     if not isinstance(input, RaggedBatch):
-        return func(input, *others, **kwargs)
+        return func(plain(input) if isinstance(input, Subclass) else input, *others, **kwargs)
     values = plain(input) if func in _ON_THE_OBJECT else unwrap(input)
     result = func(values, *others, **kwargs)
     if result is values:

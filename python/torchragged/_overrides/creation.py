@@ -100,7 +100,7 @@ _NEW = methods("new_empty new_full new_ones new_zeros")
 @override(*_NEW)
 @override(*_NEW, table=DIM_OVERRIDES)
 def new(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    model = plain(input) if isinstance(input, RaggedBatch) else input
+    model = plain(input) if isinstance(input, (RaggedBatch, Dim)) else input
     return _create(getattr(model, name_of(func)), name_of(func), args, kwargs)
 
 

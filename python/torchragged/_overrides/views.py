@@ -113,6 +113,4 @@ def last_two_transposed(func: Function, input: RaggedBatch) -> Tensor:
 
 @override(*getters("T"))
 def reversed_axes(func: Function, input: RaggedBatch) -> Tensor:
-    if input._shape.rank > 2:  # torch has deprecated it, and `hasattr` passes on other errors.
-        raise AttributeError("a RaggedBatch of over 2 dimensions has no attribute T: use mT")
-    return wrap(*_matrix_transposed(parts(input)))
+    return wrap(*permute(parts(input), range(input._shape.rank)[::-1]))
