@@ -129,13 +129,27 @@ def _rearrangement_row(
     if held < elements * settings.dtype.itemsize:
         raise WrongOutput("the result is a view, so there is no copy to time")
     del actual, expected
-    contenders = {"ragged": partial(prepare, "ragged"), "copy": _copy(elements, elements, settings)}
+
+    def kernel(index: int) -> Step:
+        step = prepare("ragged", index)
+        with rearrangements.KernelCalls() as recorded:
+            step()
+        return recorded.replay
+
+    contenders = {
+        "kernel": kernel,
+        "copy": _copy(elements, elements, settings),
+        "idiom": partial(prepare, "ragged"),
+    }
     bound = {"copy": 0.6} if channels == 64 and idiom in rearrangements.WHOLE_PIXELS else {}
-    return speed_row(
+    row = speed_row(
         race(contenders, settings, kernel_time),
         settings.targets(bound, bound),
         moved_bytes=2 * elements * settings.dtype.itemsize,
     )
+    speed = row.figures["speed"]
+    row.cells["with planning"] = f"{speed['copy'] / speed['idiom']:.2f}x"
+    return row
 
 
 def _rearrangement_table(settings: Settings) -> Table:
@@ -164,8 +178,9 @@ def _rearrangement_table(settings: Settings) -> Table:
         "Rearranging",
         f"{workload}, at stride 4 for 64 channels, with sides rounded up to multiples of {WINDOW}. "
         "One image, or tiny ones of 4 to 12 pixels a side, hold about as many pixels. `copy` is "
-        "the share of a plain copy's bandwidth. Sizes are fresh every step, so planning counts.",
-        ["ragged", "rate", "copy"],
+        "the kernel's share of a plain copy's bandwidth, and `with planning` that of the whole "
+        "idiom on fresh sizes.",
+        ["kernel", "rate", "copy", "with planning"],
         [
             (
                 f"{idiom.name}, {label}",

@@ -345,6 +345,16 @@ def test_a_scripted_child_never_sees_the_packed_buffer():
         adapt(around(torch.jit.script(nn.BatchNorm2d(3))))(batch())
 
 
+def test_sides_that_agree_by_chance_need_no_rehearsal_of_their_own(monkeypatch):
+    model = around(conv())
+    adapted = adapt(model)
+    adapted(batch())
+    monkeypatch.delattr("torchragged._adapt.plan.prove")
+    for sizes in [(5, 4), (5, 8)], [(3, 6), (7, 6)], [(6, 6)] * 3:
+        assert_as_alone(adapted, model, batch(sizes))
+        assert packed(adapted) == {"child"}
+
+
 def test_a_replaced_child_is_rehearsed_anew():
     model = around(nn.Sequential(conv()))
     adapted = adapt(model)

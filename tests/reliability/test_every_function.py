@@ -19,12 +19,12 @@ ARGUMENTS = [
     *[(), (1, 2), (2, 1), (1, 1), (2, 3), (1, True), (ROW, ROW)],
     *[("y",), ("y", "y"), ("y", 1), ("y", 0.5)],
 ]
-# Facts about the whole batch or its memory, which have no counterpart for one image.
+# Facts about the whole batch, its order or its memory, which have no counterpart for one image.
 NOT_PER_IMAGE = """
     __deepcopy__ __dir__ __format__ __hash__ __iter__ __len__ __reduce_ex__ __repr__ _version
     chunk data_ptr empty_like grad_fn is_contiguous nbytes nelement new_empty new_full new_ones
     new_tensor new_zeros numel shape size split split_with_sizes tensor_split unbind untyped_storage
-    values __getitem__ __setitem__ __reversed__
+    T values __getitem__ __setitem__ __reversed__
 """
 # With no dimension, or with 0 or -1, these do not leave a result for each image in dimension 0.
 SPANS_IMAGES = "argmax argmin flatten flip ravel reshape tile topk unsqueeze unsqueeze_ view"

@@ -81,6 +81,22 @@ def layouts_of(calls: Sequence[Call]) -> list[Layout]:
     return [layout]
 
 
+def widened(layout: Layout, other: Layout) -> Layout:
+    """With the ragged axes of another layout too, if the two differ in nothing else."""
+
+    def outline(held: Holding) -> Hashable:
+        return IMAGES if held.kind == ROWS else held.kind, held.traits
+
+    if list(map(outline, layout)) != list(map(outline, other)):
+        return layout
+    return tuple(
+        Holding(theirs.kind, own.traits, tuple(sorted({*own.ragged, *theirs.ragged})))
+        if theirs.ragged
+        else own
+        for own, theirs in zip(layout, other)
+    )
+
+
 def _packed(held: Holding, column: Sequence[Any]) -> Any:
     if held.kind == SHARED:
         return private(column[0])

@@ -74,7 +74,7 @@ class Meetings(Host):
         checkpointed = first.ambient.grad and any(map(ambient.is_checkpoint, first.hooks))
         reasons = []
         assigned: list[Key] = []
-        layouts = layouts_of(each)
+        layouts = self.packer.layouts(callee, layouts_of(each))
         privacy.enter(indices[0])
         try:
             for layout in layouts:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchragged import _compat
 from torchragged._adapt import ambient, trees
-from torchragged._adapt.calls import Calls
+from torchragged._adapt.calls import Calls, Layout, widened
 from torchragged._adapt.outputs import Form, Outputs
 from torchragged._adapt.reach import Reach
 from torchragged._adapt.state import Key
@@ -25,6 +26,7 @@ _STRIKES = 3  # After so many batches that it could not run packed, a module is 
 
 @dataclasses.dataclass
 class Verdict:
+    layout: Layout
     refusal: str = ""
     strikes: int = 0
     sites: set[Hashable] = dataclasses.field(default_factory=set)
@@ -76,6 +78,14 @@ class Packer:
                 verdict.strikes += 1
                 verdict.refusal = reason if verdict.strikes >= _STRIKES else ""
 
+    def layouts(self, callee: Callee, exact: list[Layout]) -> list[Layout]:
+        """Sides that were ragged before stay so where they agree by chance, as on small feature
+        maps they often do. Otherwise each pattern of equal sides would need its own rehearsal."""
+        known = self.verdicts.get(callee.owner, {}).values()
+        proven = [verdict.layout for verdict in known if not verdict.refusal]
+        wide = [functools.reduce(widened, proven, layout) for layout in exact]
+        return list(dict.fromkeys([layout for pair in zip(wide, exact) for layout in pair]))
+
     def run(self, callee: Callee, calls: Calls, checkpointed: bool = False) -> Success:
         """Raises a Refusal if the images have to run it one by one."""
         verdict = self._verdict(callee, calls)
@@ -99,7 +109,7 @@ class Packer:
         key = calls.key(), training, ambient.Ambient.now(), self.reach.backward_hooks
         if key in table:
             return table[key]
-        images, verdict = calls.sample(REHEARSED_IMAGES), Verdict()
+        images, verdict = calls.sample(REHEARSED_IMAGES), Verdict(calls.layout)
         if sum(calls.rows[image] > 0 for image in images) < 2:
             raise Refusal("too few images have anything for it")
         try:
