@@ -8,14 +8,16 @@ namespace torchragged {
 namespace {
 
 constexpr int64_t kBytesPerThread = 1 << 17;
-constexpr int64_t kTileBytes = 1 << 14;     // A tile of each buffer stays in L1.
-constexpr int64_t kLongestCell = 1 << 11;   // Longer runs go to memcpy,
-constexpr int64_t kRunTileBytes = 1 << 17;  // in pieces of this size.
+constexpr int64_t kTileBytes = 1 << 14;      // A tile of each buffer stays in L1.
+constexpr int64_t kLongestCell = 1 << 11;    // Longer runs go to memcpy,
+constexpr int64_t kRunTileBytes = 1 << 17;   // in pieces of this size.
+constexpr int64_t kStreamedBytes = 1 << 23;  // A result from this size on would not stay cached.
 
 // A box as tiles of a plane. Outer loops step from tile to tile, and threads share their steps.
 class Tiles {
  public:
-  Tiles(std::span<const CopyLoop> loops, int64_t element_bytes) {
+  // With `streams`, the box starts on a cache line of a large result.
+  Tiles(std::span<const CopyLoop> loops, int64_t element_bytes, [[maybe_unused]] bool streams) {
     plane_.cell = element_bytes;
     if (loops.size() > 1 && loops[0].is_run() && loops[0].extent * element_bytes <= kLongestCell) {
       plane_.cell *= loops[0].extent;
@@ -32,7 +34,18 @@ class Tiles {
     whole_a_ = a.extent;
     whole_b_ = b.extent;
     copy_ = choose_plane_copy(plane_);
-    cut_plane();
+    int64_t tile_bytes = copy_ == copy_runs ? kRunTileBytes : kTileBytes;
+#ifdef __AVX2__
+    const auto on_lines = [&](const CopyLoop& loop) {
+      return loop.to * element_bytes % kCacheLine == 0;
+    };
+    if (streams && copy_ == copy_wide_cells && plane_.cell % kCacheLine == 0 &&
+        std::ranges::all_of(loops, on_lines)) {
+      copy_ = stream_cells;
+      tile_bytes = kRunTileBytes;
+    }
+#endif
+    cut_plane(tile_bytes);
     add_outer(a, plane_.a.extent, Role::kA);
     add_outer(b, plane_.b.extent, Role::kB);
     for (size_t index = 1; index < loops.size(); ++index) {
@@ -99,9 +112,8 @@ class Tiles {
     return second;
   }
 
-  void cut_plane() {
+  void cut_plane(int64_t bytes) {
     int64_t &a = plane_.a.extent, &b = plane_.b.extent;
-    const int64_t bytes = copy_ == copy_runs ? kRunTileBytes : kTileBytes;
     if (a * b * plane_.cell <= bytes) return;
     const int64_t cells = bytes / plane_.cell;
     // Where `b` runs along the source, a tile is about square, so that it uses whole lines of both.
@@ -144,20 +156,26 @@ class Tiles {
 
 TR_KERNEL(StridedCopy) {
   const int64_t bytes = p.element_bytes;
+  const bool is_large = p.boxes[p.count].elements_before >= kStreamedBytes / bytes;
   const auto copy_share = [&](int64_t begin, int64_t end) {
     const CopyBox* box =
         std::ranges::upper_bound(p.boxes, p.boxes + p.count, begin, {}, &CopyBox::elements_before);
     for (--box; box->elements_before < end; ++box) {
-      const Tiles tiles(p.loops_of(box - p.boxes), bytes);
+      char* const result = static_cast<char*>(p.result) + box->to * bytes;
+      const bool streams = is_large && reinterpret_cast<uintptr_t>(result) % kCacheLine == 0;
+      const Tiles tiles(p.loops_of(box - p.boxes), bytes, streams);
       const int64_t start = box->elements_before, elements = box[1].elements_before - start;
       // Two threads that meet within a box find the same tile there.
       const auto tile_at = [&](int64_t element) {
         const double share = static_cast<double>(element - start) / static_cast<double>(elements);
         return static_cast<int64_t>(std::clamp(share, 0., 1.) * static_cast<double>(tiles.count()));
       };
-      tiles.copy(static_cast<const char*>(p.source) + box->from * bytes,
-                 static_cast<char*>(p.result) + box->to * bytes, tile_at(begin), tile_at(end));
+      tiles.copy(static_cast<const char*>(p.source) + box->from * bytes, result, tile_at(begin),
+                 tile_at(end));
     }
+#ifdef __AVX2__
+    if (is_large) _mm_sfence();
+#endif
   };
   context.parallel_for(p.boxes[p.count].elements_before, kBytesPerThread / bytes, copy_share);
 }

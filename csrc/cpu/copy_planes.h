@@ -2,6 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #include "common/copy.h"
 #include "cpu/simd.h"
@@ -55,6 +58,32 @@ inline void copy_wide_cells(const char* from, char* to, const Plane& plane) {
     memcpy(out + last, in + last, kCacheLine);
   });
 }
+
+#ifdef __AVX2__
+// Whole cache lines, stored past the cache, which spares reading the result first. The caller
+// fences.
+inline void stream_cells(const char* from, char* to, const Plane& plane) {
+  constexpr int64_t kHalf = kCacheLine / 2;
+  CopyLoop a = plane.a;
+  const CopyLoop b = plane.b;
+  if (a.from < 0) {  // Reading forwards matters more than writing so.
+    from += (a.extent - 1) * a.from;
+    to += (a.extent - 1) * a.to;
+    a = {.extent = a.extent, .from = -a.from, .to = -a.to};
+  }
+  for (int64_t j = 0; j < b.extent; ++j) {
+    for (int64_t i = 0; i < a.extent; ++i) {
+      const auto* in = reinterpret_cast<const __m256i*>(from + j * b.from + i * a.from);
+      auto* out = reinterpret_cast<__m256i*>(to + j * b.to + i * a.to);
+      for (int64_t half = 0; half < plane.cell / kHalf; half += 2) {
+        prefetch(in + half, b.from);
+        _mm256_stream_si256(out + half, _mm256_loadu_si256(in + half));
+        _mm256_stream_si256(out + half + 1, _mm256_loadu_si256(in + half + 1));
+      }
+    }
+  }
+}
+#endif
 
 // `a` itself adjoins in both buffers.
 inline void copy_runs(const char* from, char* to, const Plane& plane) {

@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 
+from torchragged import _C, RaggedBatch
 from torchragged._ops.copy import strided_copy
 
 TYPES = [torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.complex128]
@@ -93,6 +94,24 @@ def test_threads_share_one_large_image(backend, name):
     for shape in (150, 230, 3), (36, 38, 70):
         plan, read, written = plan_of([shape], IDIOMS[name])
         check(backend, [noise(read, torch.float32)], [plan], written)
+
+
+@pytest.mark.parametrize("backend", _C.instruction_sets(), indirect=True)
+@pytest.mark.parametrize("name", ["swap sides", "windows", "every other"])
+def test_a_result_that_is_stored_past_the_cache(backend, name):
+    # The second image starts off a cache line, and the third on one again.
+    shapes = (260, 258, 128), (2, 2, 2), (2, 2, 14), (6, 10, 16)
+    plan, read, written = plan_of(shapes, IDIOMS[name])
+    source = torch.arange(read, dtype=torch.int32)
+    images = [part.view(s) for part, s in zip(source.split(list(map(math.prod, shapes))), shapes)]
+    wanted = torch.cat([IDIOMS[name](image).flatten() for image in images])
+    assert torch.equal(strided_copy([source], [plan], written), wanted)
+
+
+def test_a_flip_that_is_stored_past_the_cache():
+    images = [torch.rand(64, 190, 180), torch.rand(64, 3, 5)]
+    for actual, image in zip(RaggedBatch.from_images(images).flip(3), images):
+        assert torch.equal(actual, image.flip(2))
 
 
 def random_side(rng, extents, base, keep_last):
