@@ -71,7 +71,7 @@ F.linear(x.permute(0, 2, 3, 1).reshape(-1, c), matrix).view(n, h, w, -1), x.view
 ALONG_AXES = """
 x.sum(2), x.amax(2), x.amin((1, 3), True), x.var(3), x.std((1, 2)), x.logsumexp(2), x.norm(dim=3)
 x.max(2), x.min(3, True), x.argmax(2), x.flatten(1).argmin(1), (x > 0).any(2), (x > 0).all(3), x.prod(2)
-x.median(2), x.nanmedian(3), x.kthvalue(2, 3), x.round().mode(2).values, x.aminmax(dim=2), x.amax(2).amax(2)
+x.median(2), x.nanmedian(3), x.kthvalue(2, 3), x.round().mode(2).values, x.detach().aminmax(dim=2), x.amax(2).amax(2)
 x.cumsum(2), x.cumsum(3), x.cumprod(3), x.logcumsumexp(2), x.cummax(2), x.cummin(3), (x > 0).cumsum(2)
 x.flatten(1).cumsum(1), x.sort(2), x.sort(3, True), t.argsort(1), x.topk(2, 2), x.flatten(1).topk(3)
 x.softmax(2), x.log_softmax(3), F.softmin(x, 2) + y, x.diff(dim=2), x.diff(2), F.normalize(x, dim=2)

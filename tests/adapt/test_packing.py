@@ -348,7 +348,7 @@ def test_a_scripted_child_never_sees_the_packed_buffer():
 def test_sides_that_agree_by_chance_need_no_rehearsal_of_their_own(monkeypatch):
     model = around(conv())
     adapted = adapt(model)
-    adapted(batch())
+    assert_as_alone(adapted, model, batch())
     monkeypatch.delattr("torchragged._adapt.plan.prove")
     for sizes in [(5, 4), (5, 8)], [(3, 6), (7, 6)], [(6, 6)] * 3:
         assert_as_alone(adapted, model, batch(sizes))

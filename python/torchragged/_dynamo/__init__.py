@@ -84,6 +84,9 @@ _RUNTIME_HELPERS = {"torch._dynamo.utils", "torch._functorch._aot_autograd.funct
 
 
 def _module_of(frame: Any) -> str | None:
+    """Past any modes, such as that of `with torch.device(...)`."""
+    while frame and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
     return frame and frame.f_globals.get("__name__")
 
 
