@@ -101,7 +101,9 @@ def test_assignment():
     sweep.check(ASSIGNMENTS, backend="aot_eager")
 
 
-@pytest.mark.parametrize("line", ["x[0] = 0; x", "max(x, y)", "x * np.ones((4, 1, 1))", "repr(x)"])
+@pytest.mark.parametrize(
+    "line", ["x[0] = 0; x", "max(x, y)", "x * np.ones((4, 1, 1))", "repr(x)", "x.requires_grad_()"]
+)
 def test_what_is_left_to_eager_mode(line):
     sweep.check([line], breaks=True, backend="aot_eager")
 

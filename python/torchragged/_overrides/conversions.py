@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchragged import _dynamo
 from torchragged._batch import RaggedBatch, alias, parts, unwrap, wrap, wrap_like
 from torchragged._origin import detached, is_part
 from torchragged._overrides.registry import Function, getters, methods, named, override
 from torchragged._packed import arranged
 from torchragged._shape.arrangement import KEEP
 from torchragged._shape.shape import is_dense_in_order, is_image_like
-from torchragged._subclass import Subclass, plain
+from torchragged._subclass import Subclass, name_of, plain
 
 _CONVERSIONS = """
     bfloat16 bool byte char clone cpu cuda detach_ double float half int long pin_memory
@@ -30,6 +31,8 @@ def convert_values(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any
     others = [plain(arg) if isinstance(arg, RaggedBatch) else arg for arg in args]
     if not isinstance(input, RaggedBatch):
         return func(plain(input) if isinstance(input, Subclass) else input, *others, **kwargs)
+    if func in _ON_THE_OBJECT:  # A graph would apply them to an alias.
+        _dynamo.break_graph(name_of(func))
     values = plain(input) if func in _ON_THE_OBJECT else unwrap(input)
     result = func(values, *others, **kwargs)
     if result is values:

@@ -23,7 +23,7 @@ from torchragged._packed import Packed, as_channel, as_sides, permute, region, u
 from torchragged._shape import shape as shapes
 from torchragged._shape.dim import Dim, column_of, has_dim, make_dim
 from torchragged._shape.geometry import ANY, ONE, Geometry
-from torchragged._shape.tables import require
+from torchragged._shape.tables import common_value, require
 from torchragged._subclass import unsupported
 
 _SEQUENCES = (list, tuple, range)
@@ -125,9 +125,9 @@ def crop(packed: Packed, chosen: dict[int, Any]) -> Packed:
         side = shape.side(axis)
         starts[side], lengths[side], steps[side], is_one = _span(item, lengths[side], axis)
         ones[side] = ONE if is_one else ones[side]
-        spans = not is_dynamo_compiling() and torch.equal(
-            lengths[side] * steps[side], source.sizes[:, side]
-        )
+        # Traced code asks its first batch, which is worth the time only for a step.
+        surplus = lengths[side] * steps[side] - source.sizes[:, side]
+        spans = (steps[side] != 1 or not is_dynamo_compiling()) and common_value(surplus) == 0
         shape = shapes.sliced(shape, axis, steps[side] != 1, spans)
     target = Geometry.of_sides(torch.stack(lengths, 1), "slicing", "".join(ones))
     cut = region(packed, torch.stack(starts, 1), target, steps)
