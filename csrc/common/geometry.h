@@ -10,10 +10,13 @@ constexpr int64_t kMaxPixels = 2'000'000'000;
 constexpr int64_t kMaxImages = 1 << 24;
 constexpr int64_t kMaxSide = 1 << 24;  // Coordinates are exact in float32.
 
+// A volume is an Image whose `pixels` hold several slices of height x width.
 struct alignas(16) Image {
   int32_t height, width;
   int32_t offset;  // The row of its first pixel.
   int32_t pixels;
+
+  TR_HD int32_t depth() const { return pixels / (height * width); }  // Not of an empty one.
 };
 
 // Every image has a pixel, except under the ops of reduce.h. Both tables end with an empty image at
@@ -48,6 +51,7 @@ struct WindowAxis {
 
 struct Window {
   WindowAxis y, x;
+  WindowAxis z = {.kernel = 1, .stride = 1, .dilation = 1, .before = 0, .after = 0};
 };
 
 }  // namespace torchragged

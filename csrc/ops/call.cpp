@@ -99,8 +99,9 @@ Activation Call::activation(int64_t code) const {
   return static_cast<Activation>(code);
 }
 
-Window Call::window(const Ints& fields) const {
-  check(fields.size() == 10, "a window has 10 fields, got ", fields.size());
+Window Call::window(const Ints& fields, int sides) const {
+  check(std::ssize(fields) == int64_t{5} * sides, "a window has ", 5 * sides, " fields, got ",
+        fields.size());
   for (const int64_t field : fields) {
     check(field >= -kMaxSide && field <= kMaxSide, "a window's ", field, " is past the limit of ",
           kMaxSide);
@@ -113,13 +114,14 @@ Window Call::window(const Ints& fields) const {
     return WindowAxis{
         .kernel = at(0), .stride = at(1), .dilation = at(2), .before = at(3), .after = at(4)};
   };
-  return {axis(fields.data()), axis(fields.data() + 5)};
+  if (sides == 2) return {.y = axis(fields.data()), .x = axis(fields.data() + 5)};
+  return {.y = axis(fields.data() + 5), .x = axis(fields.data() + 10), .z = axis(fields.data())};
 }
 
-Geometry Call::geometry(const Tensor& sizes, int64_t pixels) {
+Geometry Call::geometry(const Tensor& sizes, int64_t pixels, int sides) {
   check(sizes.defined() && sizes.is_cpu() && sizes.scalar_type() == ScalarType::Long &&
-            sizes.dim() == 2 && sizes.size(1) == 2,
-        "image sizes must be an int64 CPU tensor of shape [images, 2]");
+            sizes.dim() == 2 && sizes.size(1) == sides,
+        "image sizes must be an int64 CPU tensor of shape [images, ", sides, "]");
   const int64_t count = sizes.size(0);
   const bool lines = items_ == Items::kLines;
   const int64_t least = lines ? 0 : 1, most = lines ? kMaxLines : kMaxImages;
@@ -129,15 +131,19 @@ Geometry Call::geometry(const Tensor& sizes, int64_t pixels) {
   std::vector<Image>& table = tables_.emplace_back(count + 1);
   int64_t offset = 0;
   for (int64_t index = 0; index < count; ++index) {
-    const int64_t height = size[2 * index], width = size[2 * index + 1];
-    check(std::min(height, width) >= least && std::max(height, width) <= longest, "image ", index,
-          " is ", height, "x", width, "; a side must be ", least, " to ", longest);
-    check(offset + height * width <= kMaxPixels, "a batch holds at most ", kMaxPixels, " pixels");
+    const int64_t* end = size + sides * (index + 1);
+    const int64_t depth = sides == 3 ? end[-3] : 1, height = end[-2], width = end[-1];
+    if (std::min({depth, height, width}) < least || std::max({depth, height, width}) > longest) {
+      fail(op_, ": image ", index, " is ", sides == 3 ? std::to_string(depth) + "x" : "", height,
+           "x", width, "; a side must be ", least, " to ", longest);
+    }
+    const int64_t own = depth * std::min(height * width, kMaxPixels + 1);
+    check(offset + own <= kMaxPixels, "a batch holds at most ", kMaxPixels, " pixels");
     table[index] = {.height = static_cast<int32_t>(height),
                     .width = static_cast<int32_t>(width),
                     .offset = static_cast<int32_t>(offset),
-                    .pixels = static_cast<int32_t>(height * width)};
-    offset += height * width;
+                    .pixels = static_cast<int32_t>(own)};
+    offset += own;
   }
   check(offset == pixels, "the image sizes add up to ", offset, " pixels, not ", pixels);
   table[count] = {.height = 0, .width = 0, .offset = static_cast<int32_t>(offset), .pixels = 0};

@@ -33,10 +33,11 @@ class Call final : public Context {
   Dtype dtype(std::optional<ScalarType> type = std::nullopt) const;
   int32_t channels() const { return static_cast<int32_t>(main_operand_.size(1)); }
   Activation activation(int64_t code) const;
-  // From kernel, stride, dilation, padding before and padding after, for y and then for x.
-  Window window(const Ints& fields) const;
-  // From an int64 CPU [images, 2] tensor of heights and widths that add up to `pixels`.
-  Geometry geometry(const Tensor& sizes, int64_t pixels);
+  // From kernel, stride, dilation, padding before and padding after, for y and then for x. With
+  // three sides, z comes first.
+  Window window(const Ints& fields, int sides = 2) const;
+  // From an int64 CPU [images, sides] tensor of (depths,) heights and widths that make `pixels`.
+  Geometry geometry(const Tensor& sizes, int64_t pixels, int sides = 2);
 
   // Checks an operand's device, shape and type, which by default is the main operand's.
   void expect(const char* name, const Tensor& tensor, const Ints& shape,

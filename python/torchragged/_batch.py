@@ -30,7 +30,7 @@ from torchragged._packed import (
 from torchragged._shape.arrangement import for_users
 from torchragged._shape.dim import lengths
 from torchragged._shape.geometry import Geometry
-from torchragged._shape.shape import Shape, hides_channels, image_shape
+from torchragged._shape.shape import Shape, hides_channels, image_shape, spatial_shape
 from torchragged._subclass import BATCH_OVERRIDES, Subclass, become, plain
 
 _HELD_AS = "how torchragged holds this output"
@@ -59,13 +59,24 @@ class RaggedBatch(Subclass):
         return pack_checked(list(images))
 
     @staticmethod
+    def from_volumes(volumes: Sequence[Tensor]) -> RaggedBatch:
+        """Packs `[C, D, H, W]` volumes, or `[D, H, W]` label maps. Differentiable."""
+        return pack_images(list(volumes), 3)
+
+    @staticmethod
+    def from_signals(signals: Sequence[Tensor]) -> RaggedBatch:
+        """Packs `[C, L]` signals, or `[L]` ones. Differentiable."""
+        return pack_images(list(signals), 1)
+
+    @staticmethod
     def from_packed(values: Tensor, image_sizes: Any) -> RaggedBatch:
         """Views `[P, C]` values, or `[P]` for masks, as images of these `[N, 2]` sizes. No copy."""
         if isinstance(values, Subclass) or not isinstance(values, Tensor):
             raise TypeError(f"values must be a plain tensor, not a {type(values).__name__}")
         if values.dim() not in (1, 2):
             raise ValueError(f"values must be [pixels, channels], not {list(values.shape)}")
-        return _view(values, Geometry.parse(image_sizes), image_shape(values.dim() - 1))
+        geometry = Geometry.parse(image_sizes)
+        return _view(values, geometry, spatial_shape(values.dim() - 1, len(geometry.ones)))
 
     @staticmethod
     def from_padded(padded: Tensor, image_sizes: Any) -> RaggedBatch:
@@ -404,9 +415,10 @@ def _copy_in(
     return wrap(values, geometry, image_shape(rank - 2))
 
 
-def pack_images(images: Sequence[Tensor]) -> RaggedBatch:
-    """Packs tensors whose last two dimensions are H and W. Differentiable."""
-    geometry = Geometry.parse([image.shape[-2:] for image in images])
+def pack_images(images: Sequence[Tensor], sides: int = 2) -> RaggedBatch:
+    """Packs tensors whose last dimensions are their sides. Differentiable."""
+    geometry = Geometry.parse([image.shape[-sides:] for image in images])
     with _compat.as_packed():  # Subclasses such as torchvision's have overrides of their own.
-        rows = [image.flatten(-2).movedim(-1, 0) for image in images]
-        return wrap(torch.cat(rows).contiguous(), geometry, image_shape(images[0].dim() - 2))
+        rows = [image.flatten(-sides).movedim(-1, 0) for image in images]
+        shape = spatial_shape(images[0].dim() - sides, sides)
+        return wrap(torch.cat(rows).contiguous(), geometry, shape)

@@ -10,7 +10,7 @@ from torchragged._packed import Packed, arranged, as_channel, loosened, with_con
 from torchragged._shape.arrangement import MERGE, SIDE
 from torchragged._shape.dim import Dim
 from torchragged._shape.geometry import Geometry
-from torchragged._shape.shape import BATCH, IMAGES, ends_in_a_plane
+from torchragged._shape.shape import BATCH, IMAGES, SIDE_NAMES, ends_in_sides, spatial_shape
 from torchragged._subclass import unsupported
 
 
@@ -70,22 +70,29 @@ def features(packed: Packed, dim: int, length: int, what: str) -> Packed:
     return with_constant_length(packed, axis, length, message)
 
 
-def planes(value: Any, what: str, rank: int | None = None) -> Packed:
-    """A batch with its last two axes as its only sides."""
+def _spatial_name(sides: int) -> str:
+    return f"[N, C, {', '.join(SIDE_NAMES[sides])}]"
+
+
+def planes(value: Any, what: str, rank: int | None = None, sides: int = 2) -> Packed:
+    """A batch with its last two axes, or so many `sides`, as its only sides."""
     packed = contents(batch_of(value, what))
-    shape = packed.shape
-    if shape.axes == IMAGES.axes and shape.fixed == IMAGES.fixed and rank in (None, 4):
+    shape, usual = packed.shape, spatial_shape(1, sides)
+    if shape.axes == usual.axes and shape.fixed == usual.fixed and rank in (None, usual.rank):
         return packed
-    if not ends_in_a_plane(shape) or rank not in (None, shape.rank):
-        wanted = "where the last two dimensions are not H and W"
-        refuse(f"{what} {'of anything but [N, C, H, W]' if rank else wanted}", packed)
-    return arranged(packed, MERGE * (shape.rank - 2) + SIDE * 2)
+    if not ends_in_sides(shape, sides) or rank not in (None, shape.rank):
+        wanted = ["dimension is not L", "two dimensions are not H and W"]
+        wanted.append("three dimensions are not D, H and W")
+        if rank:
+            refuse(f"{what} of anything but {_spatial_name(sides)}", packed)
+        refuse(f"{what} where the last {wanted[sides - 1]}", packed)
+    return arranged(packed, MERGE * (shape.rank - sides) + SIDE * sides)
 
 
-def stacks(value: Any, what: str) -> Packed:
+def stacks(value: Any, what: str, sides: int = 2) -> Packed:
     """[N * K, C, H, W], or the same without N, whose values are [P, C] or [P, K, C]."""
-    packed = planes(value, what, 4)
-    if packed.shape.axes == IMAGES.axes:
+    packed = planes(value, what, 2 + sides, sides)
+    if packed.shape.axes[:2] == IMAGES.axes[:2]:
         return packed
     packed = within_items(packed, 1, what)
     if not packed.shape.is_channel(1):
@@ -95,28 +102,34 @@ def stacks(value: Any, what: str) -> Packed:
     return packed
 
 
-def nchw(value: Any, what: str) -> Packed:
+def nchw(value: Any, what: str, sides: int = 2) -> Packed:
     """[N, C, H, W] with [P, C] values, or one [1, C, H, W] for each item. `restored` undoes it."""
-    packed = stacks(value, what)
+    packed = stacks(value, what, sides)
     if packed.values.dim() == 2:
         return packed
     if packed.values.shape[1] != 1:
-        refuse(f"{what} of anything but [N, C, H, W]", packed)
+        refuse(f"{what} of anything but {_spatial_name(sides)}", packed)
     return Packed(packed.values.squeeze(1), packed.geometry, packed.shape)
 
 
 def restored(values: Tensor, images: Packed, geometry: Geometry | None = None) -> RaggedBatch:
     """A batch of the [P, C] result of an op on what `nchw` gave."""
-    values = values if images.shape.axes == IMAGES.axes else values.unsqueeze(1)
+    values = values if images.shape.axes[:2] == IMAGES.axes[:2] else values.unsqueeze(1)
     return wrap(values, images.geometry if geometry is None else geometry, images.shape.fresh())
 
 
-def pair(value: Any) -> tuple[Any, Any]:
+def per_side(value: Any, sides: int) -> tuple[Any, ...]:
+    """A setting such as a stride, given once or for each side."""
     if not isinstance(value, (tuple, list)):
-        return value, value
-    if len(value) not in (1, 2):
-        raise RuntimeError(f"expected one value or two, for H and W, but got {len(value)}")
-    return value[0], value[-1]
+        return (value,) * sides
+    if len(value) not in (1, sides):
+        wanted = [", for L", " or two, for H and W", " or three, for D, H and W"][sides - 1]
+        raise RuntimeError(f"expected one value{wanted}, but got {len(value)}")
+    return tuple(value) if len(value) == sides else (value[0],) * sides
+
+
+def pair(value: Any) -> tuple[Any, ...]:
+    return per_side(value, 2)
 
 
 def spread(args: tuple[Any, ...], keyword: Any = None) -> tuple[Any, ...]:

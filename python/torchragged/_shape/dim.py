@@ -115,9 +115,9 @@ def sizes_of(geometry: Geometry, shape: Shape, packed: Sequence[int]) -> tuple[A
     return tuple(sizes) if is_dynamo_compiling() else Size(sizes)
 
 
-def sides(geometry: Geometry) -> tuple[Dim, Dim]:
-    height, width = [make_dim(geometry.product(side), (), (geometry, side)) for side in "01"]
-    return height, width
+def sides(geometry: Geometry) -> tuple[Dim, ...]:
+    own = SIDES[: len(geometry.ones)]
+    return tuple([make_dim(geometry.product(side), (), (geometry, side)) for side in own])
 
 
 def show_sizes(sizes: Sequence[Any]) -> str:

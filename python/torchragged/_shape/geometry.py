@@ -58,7 +58,7 @@ class Geometry:
 
     @staticmethod
     def of(sizes: Tensor, what: str = "RaggedBatch") -> Geometry:
-        """Checks and copies the int64 CPU [N, 2] sizes of images, none of them empty."""
+        """Checks and copies the int64 CPU [N, sides] sizes of items, none of them empty."""
         return Geometry(*tables.copy_sizes(sizes, what))
 
     @staticmethod
@@ -69,7 +69,7 @@ class Geometry:
 
     @staticmethod
     def parse(image_sizes: Any) -> Geometry:
-        """From sizes as users have them: a tensor, an array or a sequence of pairs."""
+        """From sizes as users have them: a tensor, an array or a sequence of rows."""
         if len(image_sizes) == 0:
             raise ValueError("a RaggedBatch needs at least one image, but image_sizes is empty")
         if not is_dynamo_compiling() and len(image_sizes) > MAX_IMAGES:  # Before any copy.
@@ -78,8 +78,11 @@ class Geometry:
             image_sizes = torch.from_numpy(_integer_array(image_sizes))
         if image_sizes.is_floating_point() or image_sizes.is_complex():
             raise ValueError(f"image_sizes must be integers, not {image_sizes.dtype}")
-        if image_sizes.dim() != 2 or image_sizes.shape[1] != 2:
-            raise ValueError(f"image_sizes must be [N, 2], not {list(image_sizes.shape)}")
+        if image_sizes.dim() != 2 or not 1 <= image_sizes.shape[1] <= 3:
+            raise ValueError(
+                "image_sizes must be [N, 2], or [N, 3] for volumes or [N, 1] for signals, "
+                f"not {list(image_sizes.shape)}"
+            )
         return Geometry.of(image_sizes.to("cpu", torch.int64))
 
     @property
@@ -111,23 +114,23 @@ class Geometry:
             column = column * self.sizes.select(1, int(side))
         return column
 
-    def affine(self, what: str, y: tuple[int, int, int], x: tuple[int, int, int]) -> Geometry:
+    def affine(self, what: str, *rules: tuple[int, int, int]) -> Geometry:
         """Each side as (side * a + b) // c, given (a, b, c): what windows and padding come to."""
-        if y == x == (1, 0, 1):
+        if all(rule == (1, 0, 1) for rule in rules):
             return self
-        return self._child(_affine, y + x, what)
+        return self._child(_affine, sum(rules, ()), what)
 
-    def scaled(self, what: str, y: float, x: float) -> Geometry:
+    def scaled(self, what: str, *factors: float) -> Geometry:
         """Each side times its factor, rounded down."""
-        return self._child(_scaled, (y, x), what)
+        return self._child(_scaled, factors, what)
 
     def divided(self, what: str, factor: int) -> Geometry:
         """Each side over a factor, which must divide it."""
         return self._child(_divided, (factor,), what)
 
-    def uniform(self, what: str, height: int, width: int) -> Geometry:
+    def uniform(self, what: str, *sizes: int) -> Geometry:
         """As many images, all of one size."""
-        return self.affine(what, (0, height, 1), (0, width, 1))
+        return self.affine(what, *[(0, size, 1) for size in sizes])
 
     def with_one(self, side: int) -> Geometry:
         """The same, where a side is known to be at most 1."""
@@ -207,7 +210,7 @@ def _with_ones_of(sizes: np.ndarray, ones: str) -> str:
 
 def _affine(source: Geometry, rule: tuple[int, ...], what: str) -> Geometry:
     ones = ""
-    for known, (factor, shift, divisor) in zip(source.ones, (rule[:3], rule[3:])):
+    for known, factor, shift, divisor in zip(source.ones, rule[::3], rule[1::3], rule[2::3]):
         is_one = (factor == 0 or known != ANY) and factor + shift < 2 * divisor
         ones += ONE if is_one else ANY
     sizes, extent = tables.affine_sizes(source.sizes, rule, what)
@@ -254,5 +257,5 @@ def _lines(source: Geometry, rule: tuple[int], what: str) -> Geometry:
 def _integer_array(image_sizes: Any) -> np.ndarray:
     array = np.array(image_sizes)
     if array.dtype.kind not in "iu":
-        raise ValueError(f"image_sizes must be pairs of integers from 1 to {MAX_SIDE}")
+        raise ValueError(f"image_sizes must be rows of integers from 1 to {MAX_SIDE}")
     return array.astype(np.int64)

@@ -13,6 +13,7 @@ from torchragged._subclass import unsupported
 BATCH = "N"
 SIDES = "0123456789"
 CHANNELS = "abcdefghijklmnopqrstuvwxyz"
+SIDE_NAMES = {1: ["L"], 2: ["H", "W"], 3: ["D", "H", "W"]}
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -119,6 +120,7 @@ class Shape(NamedTuple):
 
 
 IMAGES = Shape(("N", "a", "0", "1"), (0, 0))
+VOLUMES = Shape(("N", "a", "0", "1", "2"), (0, 0, 0))
 TABLES = Shape(("a", "b", "0", "1"), (0, 0))  # A [1, C, H, W] for each item.
 
 
@@ -188,6 +190,12 @@ def image_shape(before: int, after: int = 0, flat: bool = False) -> Shape:
 
 
 @rule
+def spatial_shape(channels: int, sides: int) -> Shape:
+    """N, so many channel axes, and an axis for each side: of signals, images or volumes."""
+    return spelled([BATCH, *["."] * channels, *["#"] * sides], (0,) * sides)
+
+
+@rule
 def is_image_like(shape: Shape) -> bool:
     """N first, and H and W side by side and in order. These share memory as channels-last do."""
     text = ",".join(shape.axes)
@@ -198,10 +206,14 @@ def is_image_like(shape: Shape) -> bool:
 
 
 @rule
+def ends_in_sides(shape: Shape, count: int) -> bool:
+    """Whether nothing before the last `count` axes is ragged, and N is not among those."""
+    outer = [shape.is_ragged(axis) for axis in range(shape.rank - count)]
+    return shape.rank >= count and not any(outer) and BATCH not in "".join(shape.axes[-count:])
+
+
 def ends_in_a_plane(shape: Shape) -> bool:
-    """Whether nothing before the last two axes is ragged, and N is not among those two."""
-    outer = [shape.is_ragged(axis) for axis in range(shape.rank - 2)]
-    return shape.rank >= 2 and not any(outer) and BATCH not in "".join(shape.axes[-2:])
+    return ends_in_sides(shape, 2)
 
 
 def holds_images(shape: Shape) -> bool:
@@ -433,7 +445,7 @@ def describe(shape: Shape, channels: Sequence[int], count: int) -> str:
     """As in "[3, 4, H, W]", given the packed tensor's shape."""
     ragged = [side for side in SIDES[: len(shape.fixed)] if not shape.fixed[int(side)]]
     in_order = [atom for atom in "".join(shape.axes) if atom in ragged]
-    names = {1: ["L"], 2: ["H", "W"]}.get(len(ragged), [f"L{k}" for k in range(len(ragged))])
+    names = SIDE_NAMES.get(len(ragged), [f"L{k}" for k in range(len(ragged))])
     parts = []
     for axis, atoms in enumerate(shape.axes):
         size = static_size(atoms, shape, channels) * (count if BATCH in atoms else 1)

@@ -36,7 +36,7 @@ def _checked(sizes: np.ndarray, what: str, source: Tensor | None = None) -> tupl
         problem = "is too small" if sizes[index].min() < 1 else f"grows past {MAX_SIDE} a side"
         size = _show(source.numpy()[index])
         raise RuntimeError(f"{what}: image {index}, which is {size} here, {problem}")
-    return _as_tensors(sizes, (sizes[:, 0] * sizes[:, 1]).sum(dtype=np.float64), what)
+    return _as_tensors(sizes, sizes.prod(1, dtype=np.float64).sum(), what)
 
 
 def _as_tensors(sizes: np.ndarray, pixels: float, what: str) -> tuple[Tensor, Tensor]:
@@ -100,9 +100,9 @@ def line_sizes(sizes: Tensor, kept: int, count: int) -> Tensor:
 
 @host_op("(Tensor sizes, int[] rule, str what) -> (Tensor, Tensor)", _fake_geometry)
 def affine_sizes(sizes: Tensor, rule: Sequence[int], what: str) -> tuple[Tensor, Tensor]:
-    if max(map(abs, rule)) > 4 * MAX_SIDE or rule[2] < 1 or rule[5] < 1:
+    if max(map(abs, rule)) > 4 * MAX_SIDE or min(rule[2::3]) < 1:
         raise ValueError(f"{what}: an argument is not positive, or is past the limit of {MAX_SIDE}")
-    factor, shift, divisor = np.array(rule).reshape(2, 3).T
+    factor, shift, divisor = np.array(rule).reshape(-1, 3).T
     return _checked((sizes.numpy() * factor + shift) // divisor, what, sizes)
 
 
