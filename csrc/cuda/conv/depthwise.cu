@@ -240,7 +240,7 @@ Strips make_strips(Context& context, const ConvLayer& layer, const Geometry& pix
 // Calls run(T{}, kernel size, stride), the last two as constants, if the layer is one of ours.
 template <class Run>
 bool with_depthwise_shape(const ConvLayer& layer, const Run& run) {
-  const auto& [y, x] = layer.window;
+  const WindowAxis &y = layer.window.y, &x = layer.window.x;
   constexpr int kMaxDilation = 1 << 16;
   const bool plain = y.dilation == 1 && x.dilation == 1;
   if (layer.groups != layer.in_channels || layer.groups != layer.out_channels ||
