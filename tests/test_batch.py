@@ -210,7 +210,7 @@ def test_bad_images(images, message):
         ([(2, 2), (1, 1)], "add up to 5 pixels, but values has 6"),
         ([(2, 2), (-1, -2)], "image 1 is -1x-2"),
         ([(2**32, 2**32), (2, 3)], "image 0 is 4294967296x4294967296"),
-        ([(2**70, 1)], "pairs of integers"),
+        ([(2**70, 1)], "rows of integers"),
         ([(2**24, 2**24)] * 2**16, "at most 2000000000 pixels"),
         ([(2.0, 3.0)], "integers"),
         (torch.tensor([2, 3]), r"must be \[N, 2\]"),

@@ -1,4 +1,4 @@
-// Copying separate host images, of any strides, into one packed buffer.
+// Copying separate host images or volumes, of any strides, into one packed buffer.
 #pragma once
 
 #include "common/geometry.h"
@@ -8,7 +8,7 @@ namespace torchragged {
 // Strides count elements.
 struct LooseImage {
   const void* data;
-  int64_t channel_stride, row_stride, column_stride;
+  int64_t channel_stride, slice_stride, row_stride, column_stride;
 };
 
 struct PackImages {

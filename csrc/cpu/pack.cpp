@@ -50,15 +50,25 @@ void pack(Context& context, const PackImages& p) {
   const auto copy_span = [&](int32_t index, int64_t first, int64_t last) {
     const Image& place = p.geometry.images[index];
     const LooseImage& image = p.images[index];
+    // A run is a row, a slice or all of the image, as far as its pixels are evenly spaced.
+    const int64_t area = int64_t{place.height} * place.width;
     const bool rows_adjoin = image.row_stride == place.width * image.column_stride;
-    const int64_t width = rows_adjoin ? place.pixels : place.width;
+    const bool slices_adjoin = rows_adjoin && image.slice_stride == area * image.column_stride;
+    const int64_t slice_run = slices_adjoin ? place.pixels : area;
+    const int64_t width = rows_adjoin ? slice_run : place.width, runs = slice_run / width;
     T* packed = static_cast<T*>(p.packed) + place.offset * channels;
-    for (int64_t row = first / width, column = first % width; first < last; ++row, column = 0) {
+    int64_t slice = first / slice_run, row = first % slice_run / width;
+    for (int64_t column = first % width; first < last; column = 0) {
       const int64_t pixels = std::min(width - column, last - first);
-      const int64_t start = row * image.row_stride + column * image.column_stride;
+      const int64_t start =
+          slice * image.slice_stride + row * image.row_stride + column * image.column_stride;
       copy_run(static_cast<const T*>(image.data) + start, image, channels, pixels,
                packed + first * channels);
       first += pixels;
+      if (++row == runs) {
+        row = 0;
+        ++slice;
+      }
     }
   };
   const int64_t grain = ceil_div(kBytesPerThread, channels * p.element_bytes);

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import copy
 import functools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchragged import _compat, _dynamo, _loans, _saving
 from torchragged._matching import held_like
-from torchragged._ops.pack import pack_into
+from torchragged._metadata import Metadata
 from torchragged._origin import Origin, count_write, refresh, with_copy, write_back
 from torchragged._packed import (
     Packed,
@@ -24,24 +22,24 @@ from torchragged._packed import (
     as_matrix,
     item_view,
     padded,
-    region,
     to_plain,
 )
+from torchragged._packing import pack_checked, unpadded
 from torchragged._shape.arrangement import for_users
 from torchragged._shape.dim import lengths
 from torchragged._shape.geometry import Geometry
-from torchragged._shape.shape import Shape, hides_channels, image_shape, spatial_shape
+from torchragged._shape.shape import Shape, hides_channels, spatial_shape
 from torchragged._subclass import BATCH_OVERRIDES, Subclass, become, plain
 
 _HELD_AS = "how torchragged holds this output"
-_TRAITS = operator.attrgetter("dtype", "is_cpu", "requires_grad", "ndim")
 
 
 class RaggedBatch(Subclass):
     """A batch of images of different sizes, which stands for `[N, C, H_i, W_i]`.
 
     Every operation gives each image what it would get alone, or raises. Make one with
-    `from_images`, `from_packed`, `from_padded` or `torchragged.collate`.
+    `from_images`, `from_packed`, `from_padded` or `torchragged.collate`. `from_volumes` makes
+    `[N, C, D_i, H_i, W_i]`, and `from_signals` makes `[N, C, L_i]`.
     """
 
     _overrides = BATCH_OVERRIDES
@@ -49,6 +47,7 @@ class RaggedBatch(Subclass):
     _geometry: Geometry
     _shape: Shape
     _origin: Origin | None = None
+    _metadata: Metadata | None = None  # From `collate`. Only conversions pass it on.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make a RaggedBatch with from_images, from_packed or from_padded")
@@ -56,21 +55,24 @@ class RaggedBatch(Subclass):
     @staticmethod
     def from_images(images: Sequence[Tensor]) -> RaggedBatch:
         """Packs `[C, H, W]` images, or `[H, W]` masks, into a new buffer. Differentiable."""
-        return pack_checked(list(images))
+        return wrap(*pack_checked(list(images)))
 
     @staticmethod
     def from_volumes(volumes: Sequence[Tensor]) -> RaggedBatch:
         """Packs `[C, D, H, W]` volumes, or `[D, H, W]` label maps. Differentiable."""
-        return pack_images(list(volumes), 3)
+        return wrap(*pack_checked(list(volumes), 3))
 
     @staticmethod
     def from_signals(signals: Sequence[Tensor]) -> RaggedBatch:
         """Packs `[C, L]` signals, or `[L]` ones. Differentiable."""
-        return pack_images(list(signals), 1)
+        return wrap(*pack_checked(list(signals), 1))
 
     @staticmethod
     def from_packed(values: Tensor, image_sizes: Any) -> RaggedBatch:
-        """Views `[P, C]` values, or `[P]` for masks, as images of these `[N, 2]` sizes. No copy."""
+        """Views `[P, C]` values, or `[P]` for masks, as images of these `[N, 2]` sizes. No copy.
+
+        Sizes of `[N, 3]` make volumes, and those of `[N, 1]` signals.
+        """
         if isinstance(values, Subclass) or not isinstance(values, Tensor):
             raise TypeError(f"values must be a plain tensor, not a {type(values).__name__}")
         if values.dim() not in (1, 2):
@@ -80,24 +82,11 @@ class RaggedBatch(Subclass):
 
     @staticmethod
     def from_padded(padded: Tensor, image_sizes: Any) -> RaggedBatch:
-        """Takes each image from the top left of `[N, C, H, W]` or `[N, H, W]`. Differentiable."""
-        if isinstance(padded, Subclass) or padded.dim() not in (3, 4):
-            raise ValueError("padded must be a plain [N, C, H, W] or [N, H, W] tensor")
-        geometry = Geometry.parse(image_sizes)
-        if geometry.count != padded.shape[0]:
-            raise ValueError(f"got {geometry.count} sizes for {padded.shape[0]} padded images")
-        height, width = padded.shape[-2:]
-        too_large = (geometry.sizes[:, 0] > height) | (geometry.sizes[:, 1] > width)
-        if too_large.any():
-            index = int(too_large.int().argmax())
-            h, w = geometry.sizes[index].tolist()
-            raise ValueError(f"image {index} is {h}x{w}, larger than the padded {height}x{width}")
-        rows = padded.movedim(1, -1).flatten(0, 2) if padded.dim() == 4 else padded.flatten()
-        canvas = Packed(
-            rows, geometry.uniform("from_padded", height, width), image_shape(rows.dim() - 1)
-        )
-        corner = torch.zeros_like(geometry.sizes)
-        return wrap(*region(canvas, corner, geometry, (1, 1)).unlinked())
+        """Takes each image from the top left of `[N, C, H, W]` or `[N, H, W]`. Differentiable.
+
+        Sizes of `[N, 3]` make volumes, and those of `[N, 1]` signals.
+        """
+        return wrap(*unpadded(padded, image_sizes))
 
     def values(self) -> Tensor:
         """The packed pixels, `[P, C]`, or `[P]` for masks: a plain, differentiable view.
@@ -129,7 +118,7 @@ class RaggedBatch(Subclass):
             return lengths(self._geometry, self._shape, plain(self).shape, axis).clone()
 
     def to_padded(self, fill: float = 0) -> Tensor:
-        """A plain tensor as large as the tallest and widest image, with each at its top left."""
+        """A plain tensor is as long as the longest item on each side, with each at its start."""
         _dynamo.break_graph("to_padded, whose shape depends on the sizes")
         with _compat.as_packed():
             return padded(parts(self), fill)
@@ -177,7 +166,11 @@ class RaggedBatch(Subclass):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         with _compat.as_packed():
-            return _rebuild_batch, (*_saving.fields(parts(self)), self.requires_grad)
+            call = _rebuild_batch, (*_saving.fields(parts(self)), self.requires_grad)
+        # `torch.save` writes protocol 2, and with metadata `weights_only` would refuse the file.
+        if self._metadata is None or protocol <= 2:
+            return call
+        return _with_metadata, (*call, self._metadata)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> RaggedBatch:
         if not self.is_leaf:
@@ -197,6 +190,21 @@ def _rebuild_batch(version: int, *fields: Any) -> RaggedBatch:
 
 _rebuild_batch.__module__ = "torchragged"
 torch.serialization.add_safe_globals([_rebuild_batch])
+
+
+def _with_metadata(
+    rebuild: Callable[..., RaggedBatch], fields: tuple[Any, ...], metadata: Metadata
+) -> RaggedBatch:
+    """Pickles name this function."""
+    batch = rebuild(*fields)
+    batch._metadata = metadata
+    return batch
+
+
+def keeping_metadata(result: RaggedBatch, source: RaggedBatch) -> RaggedBatch:
+    if not is_dynamo_compiling() and source._metadata is not None:
+        result._metadata = source._metadata
+    return result
 
 
 def alias(values: Tensor) -> Tensor:
@@ -350,75 +358,3 @@ def _view(values: Tensor, geometry: Geometry, shape: Shape) -> RaggedBatch:
             f"the image sizes add up to {geometry.pixels} pixels, but values has {values.shape[0]}"
         )
     return wrap(alias(values), geometry, shape)
-
-
-def check_images(images: Sequence[Any], channels_last: bool) -> None:
-    """Raises unless these are `[C, H, W]` or `[H, W]` tensors that differ only in H and W."""
-    if not images:
-        raise ValueError("a RaggedBatch needs at least one image, but the list is empty")
-    first, channels = images[0], slice(2, None) if channels_last else slice(-2)
-    for index, image in enumerate(images):
-        if isinstance(image, Subclass) or not isinstance(image, Tensor):
-            raise TypeError(f"image {index} is a {type(image).__name__}, not a plain tensor")
-        if image.dim() not in (2, 3):
-            raise ValueError(f"image {index} is {list(image.shape)}, not [C, H, W] or [H, W]")
-        if image.shape[channels] != first.shape[channels]:
-            raise ValueError(
-                f"image {index} is {list(image.shape)} but image 0 is {list(first.shape)}: "
-                "convert all images to the same number of channels"
-            )
-        if image.dtype != first.dtype:
-            raise ValueError(f"image {index} has dtype {image.dtype} but image 0 has {first.dtype}")
-        if image.device != first.device:
-            raise ValueError(
-                f"image {index} is on device {image.device} but image 0 is on {first.device}"
-            )
-
-
-def _on_host(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
-
-
-def pack_checked(
-    images: list[Any], channels_last: bool = False, allocate: Callable[..., Tensor] = _on_host
-) -> RaggedBatch:
-    """Packs a user's images or masks. `allocate(shape, dtype)` gives the buffer for CPU ones."""
-    if not torch.compiler.is_compiling() and not _compat.in_forward_ad():
-        with _compat.as_packed():
-            batch = _copy_in(images, channels_last, allocate)
-        if batch is not None:
-            return batch
-    check_images(images, channels_last)
-    if channels_last and images[0].dim() == 3:
-        images = [image.permute(2, 0, 1) for image in images]
-    return pack_images(images)
-
-
-def _copy_in(
-    images: list[Any], channels_last: bool, allocate: Callable[..., Tensor]
-) -> RaggedBatch | None:
-    """Packs alike CPU images that need no gradient, with one copy each; otherwise None."""
-    types = set(map(type, images))
-    if not types or not all(issubclass(t, Tensor) and not issubclass(t, Subclass) for t in types):
-        return None
-    (dtype, is_cpu, needs_grad, rank), *others = set(map(_TRAITS, images))
-    if others or not is_cpu or (needs_grad and torch.is_grad_enabled()) or rank not in (2, 3):
-        return None
-    axes = list(zip(*[image.shape for image in images]))
-    channels = set(axes.pop(2 if channels_last else 0)) if rank == 3 else None
-    if channels is not None and (len(channels) > 1 or 0 in channels):
-        return None
-    geometry = Geometry.of(torch.from_numpy(np.array(axes, dtype=np.int64).T))
-    values = allocate((geometry.pixels, *(channels or ())), dtype)
-    with _compat.below_autograd():
-        pack_into(as_matrix(values), images, geometry.sizes, channels_last)
-    return wrap(values, geometry, image_shape(rank - 2))
-
-
-def pack_images(images: Sequence[Tensor], sides: int = 2) -> RaggedBatch:
-    """Packs tensors whose last dimensions are their sides. Differentiable."""
-    geometry = Geometry.parse([image.shape[-sides:] for image in images])
-    with _compat.as_packed():  # Subclasses such as torchvision's have overrides of their own.
-        rows = [image.flatten(-sides).movedim(-1, 0) for image in images]
-        shape = spatial_shape(images[0].dim() - sides, sides)
-        return wrap(torch.cat(rows).contiguous(), geometry, shape)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from torchragged import _compat
-from torchragged._batch import RaggedBatch, pack_checked, wrap
+from torchragged._batch import RaggedBatch, wrap
+from torchragged._packing import pack_checked, spelling
 from torchragged._shape.geometry import Geometry
-from torchragged._shape.shape import BATCH, spelled
+from torchragged._shape.shape import BATCH, spatial_shape, spelled
 
 Axes = tuple[int, ...]
 
@@ -24,6 +25,13 @@ def ragged_axes(batch: RaggedBatch) -> Axes:
     return tuple(axis for axis in range(batch._shape.rank) if batch._shape.is_ragged(axis))
 
 
+def sides_of(batch: RaggedBatch) -> int:
+    """3 for volumes and 1 for signals, with or without channels, and 2 for anything else."""
+    shape, sides = batch._shape, len(batch._shape.fixed)
+    usual = [spatial_shape(channels, sides).axes for channels in (0, 1)]
+    return sides if sides in (1, 3) and shape.axes in usual else 2
+
+
 def leads_with_images(batch: RaggedBatch) -> bool:
     return batch._shape.axes[:1] == (BATCH,)
 
@@ -33,8 +41,9 @@ def pack_items(items: Sequence[Tensor], ragged: Axes, batched: bool = True) -> R
     otherwise the result has no batch axis. Differentiable."""
     rank = items[0].dim()
     with _compat.as_packed():
-        if batched and (rank, ragged) == (4, (2, 3)) and all(item.numel() for item in items):
-            return pack_checked([item.squeeze(0) for item in items])
+        is_spatial = batched and (rank, ragged) in ((4, (2, 3)), (5, (2, 3, 4)))
+        if is_spatial and all(item.numel() for item in items):
+            return wrap(*pack_checked([item.squeeze(0) for item in items], len(ragged)))
         dense = [axis for axis in range(batched, rank) if axis not in ragged]
         order = [*range(batched), *ragged, *dense]
         sizes = torch.tensor(
@@ -70,8 +79,9 @@ def checked_ragged_option(ragged: Any) -> bool | Axes | None:
     return axes
 
 
-def chosen_axes(ragged: bool | Axes | None, item: Tensor, what: str) -> Axes:
-    """The ragged axes that the option gives a result, of which `item` is one image's."""
+def chosen_axes(ragged: bool | Axes | None, item: Tensor, sides: int, what: str) -> Axes:
+    """The ragged axes that the option gives a result, of which `item` is one image's. The inputs
+    had so many `sides`."""
     rank = item.dim()
     if isinstance(ragged, tuple):
         if not all(-rank < axis < rank and axis != 0 for axis in ragged):
@@ -82,9 +92,11 @@ def chosen_axes(ragged: bool | Axes | None, item: Tensor, what: str) -> Axes:
         return tuple(sorted({axis % rank for axis in ragged}))
     if not (rank >= 3 if ragged is None else ragged):
         return ()
-    if rank < 3:
-        raise ValueError(f"{what}: a ragged result needs H and W, but got {list(item.shape)}")
-    return rank - 2, rank - 1
+    sides = 2 if (sides, rank) == (3, 3) else sides  # A plane of a volume.
+    if rank <= sides:
+        needed = "H and W" if sides == 2 else spelling(sides, "1")
+        raise ValueError(f"{what}: a ragged result needs {needed}, but got {list(item.shape)}")
+    return tuple(range(rank - sides, rank))
 
 
 def join_items(items: Sequence[Tensor], ragged: Axes, what: str) -> Tensor:

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from torchragged import _dynamo
 from torchragged._batch import RaggedBatch
-from torchragged._items import Axes, checked_ragged_option, chosen_axes, join_items
+from torchragged._items import (
+    Axes,
+    checked_ragged_option,
+    chosen_axes,
+    differing_axes,
+    join_items,
+    sides_of,
+)
 from torchragged._nests import map_leaves
 from torchragged._splitting import Call, Name, Names, Parameters, Split, named_split
 
@@ -24,8 +31,8 @@ def per_image(
     plain batch of one, and so do the arguments that `split` names, by name or position. Others are
     passed as they are. Each tensor that `fn` returns is joined over the images: as a RaggedBatch
     whose last two dimensions are H and W if it has three dimensions or more, and otherwise as a
-    plain tensor. `ragged` overrides that choice with True, False or the ragged dimensions.
-    Differentiable.
+    plain tensor. Of volumes the last three are ragged, and of signals the last. `ragged` overrides
+    that choice with True, False or the ragged dimensions. Differentiable.
     """
     axes = checked_ragged_option(ragged)
     names = frozenset() if split == () else Parameters(fn).checked(split, "split")
@@ -50,12 +57,13 @@ class _PerImage(torch.nn.Module):
 @_dynamo.never_a_frame
 def _run(fn: Callable[..., Any], ragged: Ragged, split: frozenset[Name], call: Call) -> Any:
     _dynamo.break_graph("per_image")
-    counts = set()
+    counts, sides = set(), []
 
     def mark(value: Any) -> Any:
         if not isinstance(value, RaggedBatch):
             return value
         counts.add(value._geometry.count)
+        sides.append(sides_of(value))
         return Split(value)
 
     marked = map_leaves(mark, call)
@@ -76,10 +84,10 @@ def _run(fn: Callable[..., Any], ragged: Ragged, split: frozenset[Name], call: C
         return fn(*args, **kwargs)
 
     results = [run_one(index) for index in range(count)]
-    return map_leaves(lambda *parts: _join(parts, ragged), *results)
+    return map_leaves(lambda *parts: _join(parts, ragged, sides[0]), *results)
 
 
-def _join(parts: Sequence[Any], ragged: Ragged) -> Any:
+def _join(parts: Sequence[Any], ragged: Ragged, sides: int) -> Any:
     first = parts[0]
     if not isinstance(first, Tensor):
         return None if first is None else list(parts)
@@ -91,4 +99,7 @@ def _join(parts: Sequence[Any], ragged: Ragged) -> Any:
                 f"per_image: the result for image {index} is {list(part.shape)}, "
                 "but it must keep the leading batch dimension of 1"
             )
-    return join_items(parts, chosen_axes(ragged, first, "per_image"), "per_image")
+    axes = chosen_axes(ragged, first, sides, "per_image")
+    if ragged is None and sides == 1 and not set(differing_axes(parts)) <= set(axes):
+        axes = differing_axes(parts)  # Models of sequences also give [1, L] and [1, L, C].
+    return join_items(parts, axes, "per_image")

@@ -10,14 +10,15 @@ pack_into = torch.ops.torchragged.pack_into
 TYPES = [torch.uint8, torch.bool, torch.bfloat16, torch.float32, torch.int64, torch.complex128]
 
 
-def strided_image(choose, channels, dtype, largest=40):
-    """[C, H, W], stored in any order of axes, with gaps or repeats."""
-    shape = [channels, choose.randint(1, largest), choose.randint(1, largest)]
-    order = choose.choice([(0, 1, 2), (0, 1, 2), (1, 2, 0), (1, 2, 0), (2, 1, 0), (1, 0, 2)])
+def strided_image(choose, channels, dtype, largest=40, sides=2):
+    """[C, H, W], or with other sides, stored in any order of axes, with gaps or repeats."""
+    shape = [channels, *[choose.randint(1, largest) for _ in range(sides)]]
+    axes = list(range(sides + 1))
+    order = choose.choice([axes, [*axes[1:], 0], choose.sample(axes, len(axes))])
     steps = [choose.choice([1, 1, 1, 1, 2]) for _ in shape]
     room = [shape[axis] * steps[axis] + choose.choice([0, 0, 3]) for axis in order]
     stored = torch.randint(0, 2 if dtype == torch.bool else 256, room).to(dtype)
-    image = stored.permute([order.index(axis) for axis in range(3)])
+    image = stored.permute([order.index(axis) for axis in axes])
     image = image[tuple(slice(0, size * step, step) for size, step in zip(shape, steps))]
     return image[:, :1].expand(shape) if choose.random() < 0.1 else image
 
@@ -38,6 +39,27 @@ def test_threads_meet_inside_an_image(dtype):
     for _ in range(6):
         images = [strided_image(choose, 3, dtype, largest=500) for _ in range(3)]
         assert torch.equal(RaggedBatch.from_images(images).values(), pack(images))
+
+
+@pytest.mark.parametrize(
+    ("sides", "largest", "make"),
+    [(1, 40, "from_signals"), (3, 6, "from_volumes"), (3, 60, "from_volumes")],
+)
+def test_signals_and_volumes_of_any_strides(sides, largest, make):
+    choose = random.Random(2)
+    for channels, dtype in zip((1, 2, 3, 4, 5, 2), TYPES):
+        count = 1200 // largest // sides
+        items = [strided_image(choose, channels, dtype, largest, sides) for _ in range(count)]
+        batch = getattr(RaggedBatch, make)(items)
+        assert torch.equal(batch.values(), pack(items))
+        assert batch.image_sizes.tolist() == [list(item.shape[1:]) for item in items]
+        masks = getattr(RaggedBatch, make)([item[0] for item in items])
+        assert torch.equal(masks.values(), pack(items)[:, 0])
+
+
+def test_a_volume_of_another_depth():
+    with pytest.raises(RuntimeError, match="image 0 is not 3x2x4"):
+        pack_into(torch.empty(24, 1), [torch.ones(1, 2, 2, 4)], torch.tensor([[3, 2, 4]]), False)
 
 
 def test_lazy_conjugates_and_negations_are_resolved():

@@ -95,7 +95,7 @@ def test_torchrun_sets_the_rank_before_there_is_a_group(monkeypatch):
     ("sizes", "options", "message"),
     [
         ([], {}, r"\[N, 2\]"),
-        ([(3, 4, 4)], {}, r"\[N, 2\]"),
+        ([(2, 3, 4, 4)], {}, r"\[N, 2\]"),
         ([(1.5, 2)], {}, "integers"),
         ([(1, 1), (0, 2)], {}, "image 1 is 0x2"),
         ([(2**40, 2**40)], {}, "a side must be"),

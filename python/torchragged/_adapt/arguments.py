@@ -2,11 +2,11 @@
 
 import itertools
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchragged._adapt import ambient, trees
 from torchragged._adapt.calls import (
@@ -19,9 +19,10 @@ from torchragged._adapt.calls import (
     traits_of,
     version,
 )
+from torchragged._adapt.reach import Reach
 from torchragged._adapt.watch import Refusal
 from torchragged._batch import RaggedBatch
-from torchragged._items import leads_with_images, pack_items, ragged_axes
+from torchragged._items import leads_with_images, pack_items, ragged_axes, sides_of
 from torchragged._shape.dim import Dim
 from torchragged._splitting import Call, Name, Names, Parameters, Split, length_of, named_split
 
@@ -38,7 +39,7 @@ class Splitter:
         self.seen_shared: set[Name] = set()
         self.warned: set[Name] = set()
 
-    def __call__(self, call: Call) -> "Batch | None":
+    def __call__(self, fn: Callable[..., Any], call: Call) -> "Batch | None":
         """None if the call holds no images."""
         counts = {x._geometry.count for x in trees.leaves(call) if isinstance(x, RaggedBatch)}
         if len(counts) > 1:
@@ -46,7 +47,7 @@ class Splitter:
         listed: list[Any] = []
         if not counts:
             named = [*zip(map(self.parameters.name, itertools.count()), call[0]), *call[1].items()]
-            listed = [x for name, x in named if name not in self.shared and _is_image_list(x)][:1]
+            listed = [x for name, x in named if self._lists_images(name, x, fn, call)][:1]
             # Beside a dense batch, such a list is more likely its features or masks.
             if listed and trees.tensors([x for _, x in named])[0] is not listed[0][0]:
                 listed = []
@@ -65,7 +66,14 @@ class Splitter:
                 return named_split(value, name, count, "adapt")
             return self._guessed(name, value, count, name in self.split)
 
-        return Batch(call, self.parameters.mapped(mark, call), count)
+        return Batch(call, self.parameters.mapped(mark, call), count, listed[0] if listed else None)
+
+    def _lists_images(self, name: Name, value: Any, fn: Callable[..., Any], call: Call) -> bool:
+        rank = 0 if name in self.shared else _rank_of_list(value)
+        if rank in (0, 3) or name in self.split:
+            return rank > 0
+        # To a model of images, 4-D tensors are a dense batch's feature maps, and 2-D ones boxes.
+        return rank - 1 in _sides_of_layers(Reach(fn, call).names)
 
     def _guessed(self, name: Name, value: Any, count: int, named: bool) -> Any:
         if isinstance(value, (RaggedBatch, Dim)):
@@ -98,30 +106,55 @@ def _holds_batch(value: Any) -> bool:
     return any(isinstance(leaf, RaggedBatch) for leaf in trees.leaves(value))
 
 
-def _is_image_list(value: Any) -> bool:
-    """As torchvision's detectors take."""
-    is_list = isinstance(value, (list, tuple)) and len(value) > 0
-    return is_list and all(isinstance(item, Tensor) and item.dim() == 3 for item in value)
+def _rank_of_list(value: Any) -> int:
+    """Of the tensors in a list such as torchvision's detectors take, and 0 for anything else."""
+    if not isinstance(value, (list, tuple)) or not all(isinstance(x, Tensor) for x in value):
+        return 0
+    ranks = {item.dim() for item in value}
+    return ranks.pop() if len(ranks) == 1 else 0
+
+
+def _sides_of_layers(modules: Iterable[nn.Module]) -> list[int]:
+    """Of the kind of convolution with the most, where a recurrent layer has one."""
+    kinds = {1: (nn.Conv1d, nn.RNNBase), 2: nn.Conv2d, 3: nn.Conv3d}
+    return [sides for sides in kinds if any(isinstance(m, kinds[sides]) for m in modules)][-1:]
+
+
+class Inputs(NamedTuple):
+    """What the type of a result goes by."""
+
+    sizes_agree: bool
+    sides: int
 
 
 class Batch:
     """The user's call, and the same with a Split for each value that belongs to the images."""
 
-    def __init__(self, whole: Call, marked: Call, count: int) -> None:
+    def __init__(self, whole: Call, marked: Call, count: int, listed: Any) -> None:
+        self.listed = listed  # The list that holds the images, where no batch does.
         self.whole, self.marked, self.count = whole, marked, count
         self.splits = [leaf for leaf in trees.leaves(marked) if isinstance(leaf, Split)]
         self._entries: dict[int, list[Any]] = {}
         self._versions: dict[int, list[int | None]] = {}
 
-    def sizes_agree(self) -> bool:
+    def inputs(self) -> Inputs:
+        wholes = [split.whole for split in self.splits]
+        sides = [sides_of(whole) for whole in wholes if isinstance(whole, RaggedBatch)]
+        sides = sides or [min(max(_rank_of_list(self.listed) - 1, 1), 3)]
+        return Inputs(self._sizes_agree(), sides[0])
+
+    def _sizes_agree(self) -> bool:
         for whole in [split.whole for split in self.splits]:
             if isinstance(whole, RaggedBatch):
                 sizes = whole._geometry.sizes
                 if not bool((sizes == sizes[:1]).all()):
                     return False
-            elif _is_image_list(whole) and len({image.shape for image in whole}) > 1:
+            elif self._holds_images(whole) and len({image.shape for image in whole}) > 1:
                 return False
         return True
+
+    def _holds_images(self, value: Any) -> bool:
+        return value is self.listed or _rank_of_list(value) == 3
 
     def layout(self) -> Layout:
         return tuple(map(_holding, trees.leaves(self.marked)))

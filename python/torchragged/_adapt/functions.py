@@ -5,6 +5,7 @@ from typing import Any
 import greenlet
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
@@ -14,7 +15,10 @@ from torchragged._adapt.lockstep import ALONE, Image
 from torchragged._adapt.rehearsal import batch_norm_arguments
 
 _NORMS = {F.batch_norm, torch.batch_norm}
-_HEAVY = {F.linear, F.conv2d, F.conv_transpose2d}
+_HEAVY = {F.linear, F.conv1d, F.conv2d, F.conv3d}
+_HEAVY |= {F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
+_HEAVY_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED_LAYERS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 class FunctionMeetings(TorchFunctionMode):
@@ -34,7 +38,7 @@ class FunctionMeetings(TorchFunctionMode):
 def _at_weight(image: Image, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     weight = args[1] if len(args) > 1 else kwargs.get("weight")
     module = image.innermost()
-    has_met = isinstance(module, (torch.nn.Linear, torch.nn.Conv2d, torch.nn.ConvTranspose2d))
+    has_met = isinstance(module, _HEAVY_LAYERS + _TRANSPOSED_LAYERS)
     if has_met or not isinstance(weight, Parameter) or image.obstacle():
         return ALONE
     return image.meet((func, id(weight)), module, func, (args, kwargs))

@@ -21,6 +21,7 @@ from torchragged._shape.shape import BATCH
 _SEED = 0x7A66ED
 _DROPOUTS = set("alpha_dropout dropout dropout1d dropout2d dropout3d feature_alpha_dropout".split())
 _DROPOUT_PLACES = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
+_RECURRENT = {"gru", "lstm", "rnn_relu", "rnn_tanh"}
 # Noise becomes a constant that drops no path and no layer, so that all of the code is rehearsed.
 _NOISE = dict.fromkeys("rand rand_like randn randn_like normal_ uniform_".split(), 0.96875)
 _NOISE |= {"bernoulli": 1, "bernoulli_": 1}
@@ -61,6 +62,8 @@ class Steady(Watch):
             args, kwargs = _with_zero(args, kwargs, 1, "p")
         elif name in _DROPOUT_PLACES:
             args, kwargs = _with_zero(args, kwargs, _DROPOUT_PLACES[name], "dropout_p")
+        elif name in _RECURRENT:  # The form for a PackedSequence has one more argument before it.
+            args, kwargs = _with_zero(args, kwargs, 5 + isinstance(args[3], list), "dropout")
         elif name in _NOISE:
             noise = func(*args, **kwargs)
             with torch.no_grad():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchragged._adapt import trees
+from torchragged._adapt.arguments import Inputs
 from torchragged._adapt.outputs import Form, Outputs
 from torchragged._batch import RaggedBatch
 from torchragged._items import (
@@ -33,11 +34,11 @@ class Joiner:
         self.choices: dict[tuple[Path, int], _Choice] = {}
         self.listed: set[Path] = set()  # Where tensors have been seen that are no batch of one.
 
-    def of_images(self, results: Sequence[Any], sizes_agree: bool, path: Path = ()) -> Any:
+    def of_images(self, results: Sequence[Any], inputs: Inputs, path: Path = ()) -> Any:
         first = results[0]
         branches = [trees.branches(result) for result in results]
         if branches[0] is None:
-            return self._of_leaves(results, sizes_agree, path)
+            return self._of_leaves(results, inputs, path)
         kinds = {(type(result), tuple(own or ())) for result, own in zip(results, branches)}
         if len(kinds) > 1:
             return list(results)
@@ -46,10 +47,10 @@ class Joiner:
             if not isinstance(entries[0], Tensor) or not self._are_batches(entries, (*path, 0)):
                 return entries  # As a detector's list, with an entry for each image.
         columns = {key: [own[key] for own in branches] for key in branches[0]}  # type: ignore[index]
-        joined = {k: self.of_images(own, sizes_agree, (*path, k)) for k, own in columns.items()}
+        joined = {k: self.of_images(own, inputs, (*path, k)) for k, own in columns.items()}
         return trees.with_branches(first, joined)
 
-    def of_batch(self, outputs: Outputs, form: Form, sizes_agree: bool) -> Any:
+    def of_batch(self, outputs: Outputs, form: Form, inputs: Inputs) -> Any:
         """The same from a packed result, which is taken apart only if it has other types."""
         kept = []
         for (path, leaf), share in zip(_with_paths(outputs.result, ()), form):
@@ -63,17 +64,17 @@ class Joiner:
                 kept.append(leaf is None)
                 continue
             fits = fits and path not in self.listed
-            kept.append(fits and self._axes(path, leaf, axes, sizes_agree) == axes)
+            kept.append(fits and self._axes(path, leaf, axes, inputs) == axes)
         if len(kept) == len(form) and all(kept):
             return outputs.result
-        return self.of_images(outputs.each(form), sizes_agree)
+        return self.of_images(outputs.each(form), inputs)
 
     def _are_batches(self, column: Sequence[Any], path: Path) -> bool:
         if not all(isinstance(x, Tensor) and x.shape[:1] == (1,) for x in column):
             self.listed.add(path)
         return path not in self.listed and len({x.dim() for x in column}) == 1
 
-    def _of_leaves(self, column: Sequence[Any], sizes_agree: bool, path: Path) -> Any:
+    def _of_leaves(self, column: Sequence[Any], inputs: Inputs, path: Path) -> Any:
         first = column[0]
         if any(isinstance(leaf, Subclass) for leaf in column):
             raise RuntimeError("adapt: the result for one image holds a RaggedBatch or its sizes")
@@ -89,17 +90,20 @@ class Joiner:
         axes = differing_axes(column)
         if first.dim() == 4 and axes in [(2,), (3,)]:  # Images, of which one side happens to agree.
             axes = (2, 3)
-        return join_items(column, self._axes(path, first, axes, sizes_agree), "adapt")
+        last_three = tuple(range(first.dim() - 3, first.dim()))
+        if inputs.sides == 3 and first.dim() in (4, 5) and axes and set(axes) < set(last_three):
+            axes = last_three if first.dim() == 5 or 1 in axes else axes
+        return join_items(column, self._axes(path, first, axes, inputs), "adapt")
 
-    def _axes(self, path: Path, like: Tensor, seen: Axes, sizes_agree: bool) -> Axes:
+    def _axes(self, path: Path, like: Tensor, seen: Axes, inputs: Inputs) -> Axes:
         if self.ragged is not None:
-            return chosen_axes(self.ragged, like, "adapt")
+            return chosen_axes(self.ragged, like, inputs.sides, "adapt")
         choice = self.choices.get((path, like.dim()))
-        if choice is None and sizes_agree and (not seen or like.dim() < 3):
-            choice = _Choice(chosen_axes(None, like, "adapt"), True)
+        if choice is None and inputs.sizes_agree and (not seen or like.dim() < 3):
+            choice = _Choice(chosen_axes(None, like, inputs.sides, "adapt"), True)
         elif choice is None or (seen and choice.is_guess):
             choice = _Choice(seen, False)
-        if not set(seen) <= set(choice.axes) and not (choice.is_guess and sizes_agree):
+        if not set(seen) <= set(choice.axes) and not (choice.is_guess and inputs.sizes_agree):
             choice = _Choice(tuple(sorted({*choice.axes, *seen})), False)
         self.choices[path, like.dim()] = choice
         return choice.axes

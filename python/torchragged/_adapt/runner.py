@@ -45,7 +45,7 @@ class Runner:
     @_dynamo.never_a_frame
     def __call__(self, fn: Callable[..., Any], call: Call) -> Any:
         _dynamo.break_graph("adapt")
-        batch = self.splitter(call)
+        batch = self.splitter(fn, call)
         if batch is None:
             return fn(*call[0], **call[1])
         model = fn if isinstance(fn, Module) else next(iter(Reach(fn, call).names), self)
@@ -73,7 +73,7 @@ class Runner:
             reason = str(refusal)
         else:
             notes.add(fn, "")
-            return self.joiner.of_batch(outputs, form, batch.sizes_agree())
+            return self.joiner.of_batch(outputs, form, batch.inputs())
         each = batch.each()
         if batch.count == 1:
             notes.add(fn, reason)
@@ -82,7 +82,7 @@ class Runner:
             with intercepted(list(packer.reach.names)):
                 results = self._run_in_turns(fn, each, packer, notes, reason)
         batch.write_back()
-        return self.joiner.of_images(results, batch.sizes_agree())
+        return self.joiner.of_images(results, batch.inputs())
 
     def _run_in_turns(
         self, fn: Callable[..., Any], each: list[Call], packer: Packer, notes: Notes, reason: str

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchragged import _dynamo
-from torchragged._batch import RaggedBatch, alias, parts, unwrap, wrap, wrap_like
+from torchragged._batch import RaggedBatch, alias, keeping_metadata, parts, unwrap, wrap, wrap_like
 from torchragged._origin import detached, is_part
 from torchragged._overrides.registry import Function, getters, methods, named, override
 from torchragged._packed import arranged
@@ -40,14 +40,16 @@ def convert_values(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any
     if not isinstance(result, Tensor):
         return result
     if in_order:
-        return wrap(result.contiguous(), input._geometry, input._shape.contiguous())
-    return wrap_like(result, input)
+        result = wrap(result.contiguous(), input._geometry, input._shape.contiguous())
+        return keeping_metadata(result, input)
+    return keeping_metadata(wrap_like(result, input), input)
 
 
 @override(*named("detach"), *getters("data"))
 def detach(func: Function, input: RaggedBatch) -> Tensor:
     packed = parts(input)
-    return wrap(func(packed.values), packed.geometry, packed.shape, detached(packed.origin, func))
+    result = wrap(func(packed.values), packed.geometry, packed.shape, detached(packed.origin, func))
+    return keeping_metadata(result, input)
 
 
 @override(Tensor.contiguous)

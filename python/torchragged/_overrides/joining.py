@@ -118,7 +118,8 @@ def unbind(func: Function, input: RaggedBatch, dim: int = 0) -> tuple[Tensor, ..
     packed = parts(input)
     axis = packed.shape.axis(dim)
     if axis == packed.shape.batch_axis() and not packed.shape.is_ragged(axis):
-        return items.unbind(packed, axis)
+        alone, metadata = items.unbind(packed, axis), input._metadata
+        return alone if metadata is None else metadata.given_to_all(alone)
     packed, axis = along_channel(packed, axis, "unbind")
     return _views_along_channel(packed, axis, packed.values.unbind(packed.shape.packed_axis(axis)))
 

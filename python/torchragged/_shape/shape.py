@@ -221,6 +221,13 @@ def holds_images(shape: Shape) -> bool:
     return shape.rank == 4 and shape.axes[0] == BATCH and ends_in_a_plane(shape)
 
 
+def spatial_sides(shape: Shape) -> int:
+    """1, 2 or 3 if it is [N, C, L], [N, C, H, W] or [N, C, D, H, W]; otherwise 0."""
+    sides = shape.rank - 2
+    fits = sides in SIDE_NAMES and shape.axes[0] == BATCH and ends_in_sides(shape, sides)
+    return sides if fits else 0
+
+
 def hides_channels(shape: Shape) -> bool:
     """Whether a channel is flattened into a ragged axis."""
     return any(sides_in(atoms) != "" != channels_in(atoms) for atoms in shape.axes)

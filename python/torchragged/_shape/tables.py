@@ -42,7 +42,11 @@ def _checked(sizes: np.ndarray, what: str, source: Tensor | None = None) -> tupl
 def _as_tensors(sizes: np.ndarray, pixels: float, what: str) -> tuple[Tensor, Tensor]:
     sizes = sizes.astype(np.int64, order="C", copy=False)
     if pixels > MAX_PIXELS:
-        raise ValueError(f"{what}: a batch holds at most {MAX_PIXELS} pixels, not {pixels:.0f}")
+        index = int((sizes.prod(1, dtype=np.float64).cumsum() > MAX_PIXELS).argmax())
+        raise ValueError(
+            f"{what}: a batch holds at most {MAX_PIXELS} pixels, not {pixels:.0f}: image {index}, "
+            f"which is {_show(sizes[index])}, takes it past that"
+        )
     # A geometry made during inference may be saved for a backward pass later.
     with torch.inference_mode(False):
         tensors = torch.from_numpy(sizes), torch.empty(int(pixels), 0, device="cpu")

@@ -12,15 +12,19 @@ from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
 from torchragged import _compat
-from torchragged._batch import RaggedBatch, pack_checked
+from torchragged._batch import RaggedBatch, wrap
+from torchragged._metadata import Metadata
+from torchragged._packing import NOUNS, pack_checked, spelling
 from torchragged._subclass import Subclass
 from torchragged.data import sources
-from torchragged.data.sources import as_tensors, is_pil, is_tv
+from torchragged.data.sources import as_tensors, is_meta_tensor, is_pil, is_tv
 from torchragged.data.structure import Fields, fields_of, is_sequence, rebuild
 
 Name = str | int
 Names = Name | Iterable[Name]
 AxisOrder = Literal["CHW", "HWC"]
+
+_MATRICES = {(2, 2), (2, 3), (3, 3), (3, 4), (4, 4)}  # Rotations and affine maps.
 
 
 @dataclass
@@ -32,6 +36,7 @@ class _Column:
     option: str | None  # The option that names it, or a container around it.
     source: str = "other"  # "tensor", "array" or "pil", if all values are of that kind.
     rank: int = 0  # The highest among the values.
+    sides: int = 2  # How many it has if it holds images or masks.
     channels_last: bool = False
     result: Any = None
 
@@ -41,13 +46,24 @@ class _Column:
     def sizes(self) -> list[tuple[int, ...]]:
         if self.source == "pil":
             return [image.size[::-1] for image in self.values]
-        sides = slice(0, 2) if self.channels_last else slice(-2, None)
+        sides = slice(0, self.sides) if self.channels_last else slice(-self.sides, None)
         with _compat.as_packed():
             return [tuple(value.shape[sides]) for value in self.values]
 
     def shapes_agree(self, axes: slice = slice(None)) -> bool:
         with _compat.as_packed():
             return len({value.shape[axes] for value in self.values}) == 1
+
+    def fits_images(self) -> bool:
+        return self.rank == self.sides + 1
+
+    def fits_masks(self) -> bool:
+        return self.rank == self.sides
+
+    def holds_matrices(self) -> bool:
+        """They have the rank of signals."""
+        is_candidate = (self.sides, self.rank, self.option) == (1, 2, None)
+        return is_candidate and self.shapes_agree() and tuple(self.values[0].shape) in _MATRICES
 
     def is_tv(self, *names: str) -> bool:
         return any(is_tv(self.values[0], name) for name in names)
@@ -66,7 +82,15 @@ class Collate:
     or a list: by key, position, or dotted path, as in "target.boxes" or "1.labels". `array_layout`
     and `tensor_layout` declare the axes of NumPy and torch images. With `pin_memory`, the main
     process packs into pinned memory when CUDA is there.
+
+    `spatial_dims=3` packs volumes and their label maps in place of images, and 1 packs signals.
+    With `join_lists`, a sample that is a list, such as the crops of one scan, gives the batch each
+    of its entries as a sample.
     """
+
+    # Pickles of earlier releases have neither.
+    _sides = 2
+    _join_lists = False
 
     def __init__(
         self,
@@ -77,7 +101,12 @@ class Collate:
         array_layout: AxisOrder = "HWC",
         tensor_layout: AxisOrder = "CHW",
         pin_memory: bool = True,
+        spatial_dims: int = 2,
+        join_lists: bool = False,
     ) -> None:
+        if type(spatial_dims) is not int or spatial_dims not in NOUNS:
+            raise ValueError(f"Collate: spatial_dims is 1, 2 or 3, not {spatial_dims!r}")
+        self._sides, self._join_lists = spatial_dims, join_lists
         self._options: dict[str, str] = {}
         for option, names in (("ragged", ragged), ("stacked", stacked), ("listed", listed)):
             for name in [names] if isinstance(names, (str, int)) else names:
@@ -95,6 +124,8 @@ class Collate:
         samples = list(samples)
         if not samples:
             raise ValueError("collate needs at least one sample, but the list is empty")
+        if self._join_lists:
+            samples = [one for own in samples for one in (own if isinstance(own, list) else [own])]
         kept = [sample for sample in samples if sample is not None]
         if len(kept) < len(samples):
             message = f"collate dropped {len(samples) - len(kept)} of {len(samples)} samples"
@@ -110,6 +141,13 @@ class Collate:
         images = _find_images(columns)
         for column in columns:
             column.result = self._join(column, columns, images)
+            if self._sides == 2 and _are_loose_volumes(column):
+                warnings.warn(
+                    f"torchragged: collate leaves the 4-D tensors of {column} in a list. To pack "
+                    "volumes, use Collate(spatial_dims=3); to keep the list, name it in listed=",
+                    stacklevel=2,
+                )
+        _keep_metadata(columns)
         return _assemble(tree, nested=False)
 
     def _split(
@@ -140,7 +178,8 @@ class Collate:
         values = column.values
         kinds = set(map(_source, dict(zip(map(type, values), values)).values()))
         if len(kinds) > 1:
-            if column.option != "listed" and any(_rank(value) == 3 for value in values):
+            has_images = any(_rank(v) == (2 if is_pil(v) else self._sides) + 1 for v in values)
+            if column.option != "listed" and has_images:
                 index = next(i for i, v in enumerate(values) if _source(v) != _source(values[0]))
                 raise TypeError(
                     f"collate: in {column}, sample {index} is a {type(values[index]).__name__} but "
@@ -154,6 +193,8 @@ class Collate:
         elif column.source != "other":
             with _compat.as_packed():
                 column.rank = max([value.ndim for value in values])
+        is_picture = column.source == "pil" or column.is_tv("Image")
+        column.sides = 2 if is_picture else self._sides
         layout = self._layouts.get(column.source)
         column.channels_last = layout == "HWC" and not column.is_tv("TVTensor")
 
@@ -173,23 +214,29 @@ class Collate:
         return _as_list(column.values)
 
     def _pack(self, column: _Column, is_mask: bool) -> RaggedBatch:
-        if column.rank not in (2, 3):
-            raise ValueError(f"collate: {column} cannot be ragged: it holds no images or masks")
+        sides, noun = column.sides, NOUNS[column.sides]
+        if not column.fits_images() and not column.fits_masks():
+            hint = " (see spatial_dims)" if column.rank else ""
+            raise ValueError(
+                f"collate: {column} cannot be ragged: it holds no {noun}s or masks{hint}"
+            )
         values = column.values
         if column.source == "pil" and not is_mask:
             values = _in_one_mode(column)
         tensors, channels_last = as_tensors(values), column.channels_last
-        is_grey = column.rank == tensors[0].ndim == 2 and not is_mask
+        is_grey = column.rank == tensors[0].ndim == sides and not is_mask
         if is_grey and column.source != "tensor":
             tensors = [plane.unsqueeze(-1 if channels_last else 0) for plane in tensors]
+        if sides == 3 and column.is_tv("Video"):  # torchvision's are [T, C, H, W].
+            tensors = [clip.transpose(0, 1) for clip in tensors]
         try:
-            return pack_checked(tensors, channels_last, self._allocate)
+            return wrap(*pack_checked(tensors, sides, channels_last, self._allocate))
         except (TypeError, ValueError) as error:
             hint = f"{column.source}_layout" if column.source != "pil" else "convert('RGB')"
+            axes = spelling(sides, after="C") if channels_last else spelling(sides, "C")
             raise type(error)(
-                f"collate: in {column}, {error}. Images are read as "
-                f"{'[H, W, C]' if channels_last else '[C, H, W]'} (see {hint}); name a field that "
-                "holds none in Collate(listed=...) or Collate(stacked=...)"
+                f"collate: in {column}, {error}. {noun.title()}s are read as {axes} (see {hint}); "
+                "name a field that holds none in Collate(listed=...) or Collate(stacked=...)"
             ) from None
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -256,16 +303,40 @@ def _find_images(columns: list[_Column]) -> list[_Column]:
         for column in columns
         if column.option in (None, "ragged")
         and not column.is_tv("Mask", "BoundingBoxes", "KeyPoints")
+        and not column.holds_matrices()
     ]
-    images = [column for column in candidates if column.rank == 3]
-    planes = [column for column in candidates if column.rank == 2]
-    if not any(column.rank == 3 and not column.is_tv("Mask", "KeyPoints") for column in columns):
+    images = [column for column in candidates if column.fits_images()]
+    planes = [column for column in candidates if column.fits_masks()]
+    others = [c for c in columns if not c.is_tv("Mask", "KeyPoints") and not c.holds_matrices()]
+    if not any(column.fits_images() for column in others):
+        # A waveform and its transcript are both 1-D, and may come in either order.
+        planes.sort(key=lambda column: column.sides == 1 and not _is_floating(column.values[0]))
         images, planes = planes[:1], planes[1:]
     for column in planes:
         is_picture = column.source == "pil" and column.values[0].mode not in ("P", "1")
         if is_picture and not _has_size_of_image(column, images):
             images.append(column)
-    return images
+    # Where nothing else could be a signal, what looks like a matrix is a short one.
+    return images or [column for column in columns if column.holds_matrices()][:1]
+
+
+def _is_floating(value: Any) -> bool:
+    return value.is_floating_point() if isinstance(value, Tensor) else value.dtype.kind == "f"
+
+
+def _are_loose_volumes(column: _Column) -> bool:
+    return column.rank == 4 and column.option is None and isinstance(column.result, list)
+
+
+def _keep_metadata(columns: list[_Column]) -> None:
+    """All batches get entries if one does, so that `decollate` tells them from a model's output."""
+    packed = [column for column in columns if isinstance(column.result, RaggedBatch)]
+    if any(is_meta_tensor(column.values[0]) for column in packed):
+        for column in packed:
+            entries = [
+                (type(v), dict(vars(v))) if is_meta_tensor(v) else None for v in column.values
+            ]
+            column.result._metadata = Metadata(entries)
 
 
 def _has_size_of_image(column: _Column, images: list[_Column]) -> bool:
@@ -278,11 +349,15 @@ def _is_mask(column: _Column, columns: list[_Column], images: list[_Column]) -> 
         return False
     if column.source == "pil":
         return True
-    if column.is_tv("Mask") and column.rank == 3:
+    if column.is_tv("Mask") and column.fits_images():
         # Beside boxes, these are one plane for each object, however many there happen to be.
         has_boxes = any(other.is_tv("BoundingBoxes") for other in columns)
-        return not has_boxes and column.shapes_agree(slice(-2)) and len(column.values[0]) > 0
-    return column.rank == 2 and (column.is_tv("Mask") or _has_size_of_image(column, images))
+        return (
+            not has_boxes
+            and column.shapes_agree(slice(-column.sides))
+            and len(column.values[0]) > 0
+        )
+    return column.fits_masks() and (column.is_tv("Mask") or _has_size_of_image(column, images))
 
 
 def _in_one_mode(column: _Column) -> list[Any]:
@@ -309,6 +384,8 @@ def _stack(column: _Column) -> Tensor:
                     f"collate: {column} cannot be stacked: sample {index} is {list(value.shape)} "
                     f"but sample 0 is {list(values[0].shape)}"
                 )
+    if all(map(is_meta_tensor, values)):
+        return sources.stack_meta_tensors(values)
     return default_collate(list(values))
 
 

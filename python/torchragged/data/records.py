@@ -5,9 +5,11 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from torchragged._batch import RaggedBatch
+from torchragged._metadata import Metadata
 from torchragged.data.structure import Fields, fields_of, is_sequence, rebuild
 
 
@@ -16,6 +18,9 @@ def decollate(batch: Any) -> list[Any]:
 
     Tensors and arrays split along their first dimension, and lists hold an entry for each sample.
     Scalars come out as Python numbers. A lone number, string or None goes into every record.
+
+    What `collate` packed from MONAI's MetaTensors comes out as MetaTensors again, and so does a
+    model's output of the same sizes beside it.
     """
     if batch is None:  # What `collate` makes of samples that are all None.
         return []
@@ -30,7 +35,7 @@ def decollate(batch: Any) -> list[Any]:
             f"decollate: the fields differ in their number of samples: {lengths}. A list counts "
             "as one entry for each sample; hold several batches in a tuple or a dict"
         )
-    return _split(batch, max(lengths.values()))
+    return _split(batch, max(lengths.values()), _with_metadata(batch))
 
 
 def _is_scalar(value: Any) -> bool:
@@ -59,16 +64,29 @@ def _measure(value: Any, path: str, lengths: dict[str, int]) -> None:
         lengths[path] = len(value)
 
 
-def _split(value: Any, count: int) -> list[Any]:
+def _with_metadata(value: Any) -> list[tuple[Tensor, Metadata]]:
+    """The sizes and the metadata of each batch that has some."""
+    if not isinstance(value, RaggedBatch):
+        return [pair for part in (_fields(value) or {}).values() for pair in _with_metadata(part)]
+    metadata = value._metadata
+    return [(value.image_sizes, metadata)] if metadata and any(metadata.entries) else []
+
+
+def _split(value: Any, count: int, known: list[tuple[Tensor, Metadata]]) -> list[Any]:
     fields = _fields(value)
     if fields is not None:
-        columns = {key: _split(part, count) for key, part in fields.items()}
+        columns = {key: _split(part, count, known) for key, part in fields.items()}
         rows = [{key: column[index] for key, column in columns.items()} for index in range(count)]
         return rows if isinstance(value, Mapping) else [rebuild(value, row) for row in rows]
     if _is_scalar(value):
         return [_python(value)] * count
     if is_sequence(value):
         return [_python(item) for item in value]
+    if isinstance(value, RaggedBatch) and value._metadata is None:
+        # In MONAI a model's output inherits its input's metadata, and `Invertd` relies on that.
+        for sizes, metadata in known:
+            if torch.equal(sizes, value.image_sizes):
+                return list(metadata.given_to_all(value.unbind()))
     return value.tolist() if value.ndim == 1 else list(value)
 
 

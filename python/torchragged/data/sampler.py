@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
-from torchragged._C import MAX_SIDE
+from torchragged._C import MAX_PIXELS, MAX_SIDE
+from torchragged._packing import NOUNS
 from torchragged.data.trainers import accelerate_divides, under_lightning
 
 # For each step that an epoch lacks, this many steps at its end are cut a little smaller.
@@ -31,6 +32,8 @@ class _Itself:
 
 class PixelBudgetSampler(Sampler[list[int]]):
     """A DataLoader's `batch_sampler` whose batches hold at most `max_pixels` pixels.
+
+    `image_sizes` is `[N, 2]`, or `[N, 3]` for volumes or `[N, 1]` for signals.
 
     An image over the budget goes alone. `num_replicas` and `rank` default to those of the process
     group, and all ranks take equally many steps: batches are cut smaller to that end, or with
@@ -188,16 +191,20 @@ class PixelBudgetSampler(Sampler[list[int]]):
 
 def _areas(image_sizes: Any) -> np.ndarray:
     sizes = np.asarray(image_sizes.cpu() if torch.is_tensor(image_sizes) else image_sizes)
-    if sizes.ndim != 2 or sizes.shape[1] != 2 or len(sizes) == 0 or sizes.dtype.kind not in "iu":
+    is_table = sizes.ndim == 2 and len(sizes) > 0 and 1 <= sizes.shape[1] <= 3
+    if not is_table or sizes.dtype.kind not in "iu":
         raise ValueError(
-            f"image_sizes must be [N, 2] integers with N > 0, not {list(sizes.shape)} {sizes.dtype}"
+            f"image_sizes must be [N, 2] integers with N > 0, or [N, 3] for volumes or [N, 1] for "
+            f"signals, not {list(sizes.shape)} {sizes.dtype}"
         )
-    wrong = ((sizes < 1) | (sizes.astype(np.float64) > MAX_SIDE)).any(1)
-    if wrong.any():
-        height, width = sizes[wrong.argmax()]
-        raise ValueError(
-            f"image {wrong.argmax()} is {height}x{width}; a side must be 1 to {MAX_SIDE}"
-        )
+    wide = sizes.astype(np.float64)
+    limits = {f"a side must be 1 to {MAX_SIDE}": ((wide < 1) | (wide > MAX_SIDE)).any(1)}
+    if sizes.shape[1] == 3:  # Three sides could overflow the count.
+        limits[f"a batch holds at most {MAX_PIXELS} voxels"] = wide.prod(1) > MAX_PIXELS
+    for limit, wrong in limits.items():
+        if wrong.any():
+            size = "x".join(map(str, sizes[wrong.argmax()]))
+            raise ValueError(f"{NOUNS[sizes.shape[1]]} {wrong.argmax()} is {size}; {limit}")
     return sizes.prod(1, dtype=np.int64)
 
 

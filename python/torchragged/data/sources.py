@@ -22,6 +22,15 @@ def is_tv(value: Any, name: str) -> bool:
     return _is_from(value, "torchvision.tv_tensors", name)
 
 
+def is_meta_tensor(value: Any) -> bool:
+    return _is_from(value, "monai.data", "MetaTensor")
+
+
+def stack_meta_tensors(values: Sequence[Tensor]) -> Tensor:
+    """As MONAI does. `default_collate` would give all of them the metadata of the first."""
+    return sys.modules["monai.data"].list_data_collate(list(values))
+
+
 def is_numeric_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
 

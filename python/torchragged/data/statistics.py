@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.hub import tqdm  # tqdm's own if that is installed.
 
+from torchragged import _compat
 from torchragged._batch import RaggedBatch
-from torchragged._shape.shape import holds_images
+from torchragged._overrides.arguments import nchw
+from torchragged._shape.shape import spatial_sides
 from torchragged.data.structure import fields_of
 from torchragged.nn.normalize import white_level
 
@@ -20,8 +22,9 @@ _CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 24
 def channel_stats(batches: Iterable[Any], *, progress: bool = True) -> tuple[Tensor, Tensor]:
     """Each channel's mean and standard deviation over all pixels, as float64 CPU `[C]` tensors.
 
-    Takes batches of images, or structures whose first `[N, C, H, W]` field is one. uint8 counts as
-    `x / 255`, so that `nn.Normalize(*channel_stats(loader))` standardizes the loader's batches.
+    Takes batches of images, volumes or signals, or structures whose first field with channels is
+    one. uint8 counts as `x / 255`, so that
+    `nn.Normalize(*channel_stats(loader))` standardizes the loader's batches.
     """
     if isinstance(batches, RaggedBatch):
         batches = [batches]
@@ -50,27 +53,34 @@ def channel_stats(batches: Iterable[Any], *, progress: bool = True) -> tuple[Ten
     return mean.cpu(), (squares / count).sqrt().cpu()
 
 
-def _first_images(batch: Any) -> Tensor | None:
+def _first_images(batch: Any, plain_rank: int) -> Tensor | None:
+    if isinstance(batch, RaggedBatch):
+        return batch if spatial_sides(batch._shape) else None
     if isinstance(batch, Tensor):
-        return batch if batch.dim() == 4 else None
-    found = map(_first_images, (fields_of(batch) or {}).values())
+        return batch if batch.dim() == plain_rank else None
+    found = (_first_images(field, plain_rank) for field in (fields_of(batch) or {}).values())
     return next((images for images in found if images is not None), None)
 
 
 def _chunks(batch: Any, index: int) -> Iterable[Tensor]:
     """A batch's pixels, as fresh float64 `[C, some pixels]` tensors."""
-    images = _first_images(batch)
+    # A plain [N, C, L] batch cannot be told from one image of a data set.
+    images = _first_images(batch, 4)
+    images = _first_images(batch, 5) if images is None else images
     if images is None:
         raise TypeError(
-            f"channel_stats: item {index}, a {type(batch).__name__}, holds no [N, C, H, W] batch. "
+            f"channel_stats: item {index}, a {type(batch).__name__}, holds no [N, C, H, W] batch, "
+            "nor one of volumes or signals. "
             "Pass a DataLoader with collate_fn=torchragged.collate, not a data set"
         )
     images = images.detach()
-    if images.is_complex() or (isinstance(images, RaggedBatch) and not holds_images(images._shape)):
+    if images.is_complex():
         raise TypeError(f"channel_stats: batch {index} does not hold real [N, C, H, W] images")
-    values = (
-        images.values() if isinstance(images, RaggedBatch) else images.movedim(1, 3).flatten(0, 2)
-    )
+    if isinstance(images, RaggedBatch):
+        with _compat.as_packed():
+            values = nchw(images, "channel_stats", images._shape.rank - 2).values.detach()
+    else:
+        values = images.as_subclass(Tensor).movedim(1, -1).flatten(0, -2)
     elements = _CPU_CHUNK if values.is_cpu else _GPU_CHUNK
     for rows in values.split(max(elements // values.shape[1], 1)):
         planes = rows.T.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
