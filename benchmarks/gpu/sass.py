@@ -50,7 +50,10 @@ def _main_loop(code: str) -> Counter[str]:
 
 def _short_names(symbols: list[str]) -> list[str]:
     names = subprocess.check_output(["c++filt", "-p"], input="\n".join(symbols), text=True)
-    for number, kind in enumerate(("forward", "stem", "input gradient")):  # conv::Kind.
+    kinds = "forward", "stem", "input gradient", "volume forward", "volume input gradient"
+    for number, kind in enumerate(("images", "stem", "volumes")):
+        names = names.replace(f"(torchragged::conv::Input){number}", kind)
+    for number, kind in enumerate(kinds):
         names = names.replace(f"(torchragged::conv::Kind){number}", kind)
     return re.sub(
         r"torchragged::(conv::)?|\(anonymous namespace\)::| (?=>)", "", names

@@ -12,10 +12,11 @@ struct ConvLayer {
   Geometry source, target;
   Window window;
   int32_t in_channels, out_channels, groups;  // Channels of all groups together.
-  // In elements, for a weight of [out_channels, in_channels / groups, kernel y, kernel x].
-  int64_t stride_out, stride_in, stride_y, stride_x;
+  // In elements, for a weight of [out_channels, in_channels / groups, kernel z, y, x].
+  int64_t stride_out, stride_in, stride_z, stride_y, stride_x;
   Dtype dtype;
   bool allow_tf32;
+  bool volumes;  // Otherwise every image is one slice, and the window is flat in z.
 };
 
 // output = activation(convolution + bias + residual); bias and residual may be null.

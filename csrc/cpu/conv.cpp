@@ -43,8 +43,9 @@ Pass forward_pass(const ConvLayer& layer, const void* input) {
   Pass pass{};
   pass.from = layer.source;
   pass.to = layer.target;
-  pass.phases = {
-      {forward_axis(layer.window.y, layer.stride_y), forward_axis(layer.window.x, layer.stride_x)}};
+  pass.phases = {{forward_axis(layer.window.z, layer.stride_z),
+                  forward_axis(layer.window.y, layer.stride_y),
+                  forward_axis(layer.window.x, layer.stride_x)}};
   pass.groups = layer.groups;
   pass.inputs = layer.in_channels / layer.groups;
   pass.outputs = layer.out_channels / layer.groups;
@@ -75,10 +76,13 @@ Pass backward_pass(const ConvInputGrad& p) {
   std::swap(pass.weight_in, pass.weight_out);
   pass.phases.clear();
   const std::vector<Axis> columns = backward_axes(window.x, p.layer.stride_x);
-  for (const Axis& y : backward_axes(window.y, p.layer.stride_y)) {
-    for (const Axis& x : columns) pass.phases.push_back({y, x});
+  const std::vector<Axis> lines = backward_axes(window.y, p.layer.stride_y);
+  for (const Axis& z : backward_axes(window.z, p.layer.stride_z)) {
+    for (const Axis& y : lines) {
+      for (const Axis& x : columns) pass.phases.push_back({z, y, x});
+    }
   }
-  pass.has_gaps = std::ssize(pass.phases) < int64_t{window.y.stride} * window.x.stride;
+  pass.has_gaps = std::ssize(pass.phases) < pass.phases[0].cell();
   pass.weight = p.weight;
   pass.bias = p.bias;
   pass.output = p.input_grad;

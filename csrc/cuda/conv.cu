@@ -1,4 +1,7 @@
 // Chooses the kernels for a convolution. They are in conv/.
+#include <optional>
+#include <span>
+
 #include "cuda/conv/passes.h"
 
 namespace torchragged {
@@ -7,17 +10,60 @@ namespace {
 
 // With one channel a group on either side, nearly all of a tile would be padding.
 bool is_matrix_product(const ConvLayer& layer) {
-  return std::max(layer.window.y.kernel, layer.window.x.kernel) <= kMaxGatherKernel &&
+  const Window& window = layer.window;
+  return std::max({window.z.kernel, window.y.kernel, window.x.kernel}) <= kMaxGatherKernel &&
          (layer.groups == 1 || std::min(layer.in_channels, layer.out_channels) > layer.groups);
 }
 
-void run(Context& context, const Pass& pass) {
+// A window that is flat in z takes each slice of a volume as an image, which has more kernels.
+class Slices {
+ public:
+  Slices(Context& context, ConvLayer& layer) {
+    const WindowAxis& z = layer.window.z;
+    if (!layer.volumes || z.kernel > 1 || z.stride > 1 || z.before != 0 || z.after != 0) return;
+    int64_t count = 0;
+    for (const Image& volume : std::span(layer.source.host, layer.source.count))
+      count += volume.depth();
+    if (count > kMaxImages) return;
+    layer.source = cut(context, layer.source, source_);
+    layer.target = cut(context, layer.target, target_);
+    layer.volumes = false;
+  }
+
+ private:
+  static Geometry cut(Context& context, const Geometry& volumes, std::vector<Image>& table) {
+    for (const Image& volume : std::span(volumes.host, volumes.count)) {
+      const int plane = volume.height * volume.width;
+      for (int done = 0; done < volume.pixels; done += plane) {
+        table.push_back({volume.height, volume.width, volume.offset + done, plane});
+      }
+    }
+    const auto count = static_cast<int>(table.size());
+    table.push_back(volumes.host[volumes.count]);
+    return {context.upload(table.data(), count + 1), table.data(), count, volumes.pixels};
+  }
+
+  std::vector<Image> source_, target_;
+};
+
+void run(Context& context, Pass pass) {
+  std::optional<Slices> slices;
+  if (!pass.output.pooled) slices.emplace(context, pass.layer);
   if (try_depthwise(context, pass)) return;
   if (!is_matrix_product(pass.layer)) return run_direct(context, pass);
+  if (pass.layer.volumes) return run_volume_gemm(context, pass);
   if (try_stem(context, pass) || try_few_outputs(context, pass)) return;
   // The batch decides the tile. Every tile runs the same mma.sync, but a wgmma of its own shape.
   if (!context.option("exact") && try_wgmma(context, pass)) return;
   pass.input_grad ? run_input_grad_gemm(context, pass) : run_forward_gemm(context, pass);
+}
+
+void run_weight_grad(Context& context, ConvWeightGrad p) {
+  const Slices slices(context, p.layer);
+  if (try_depthwise(context, p)) return;
+  if (!is_matrix_product(p.layer)) return run_direct(context, p);
+  if (p.layer.volumes) return run_volume_gemm(context, p);
+  if (!try_stem(context, p)) run_weight_grad_gemm(context, p);
 }
 
 void run_forward(Context& context, const ConvForward& p, bool pooled) {
@@ -57,10 +103,6 @@ TR_KERNEL(ConvInputGrad) {
                                  .pooled = false}});
 }
 
-TR_KERNEL(ConvWeightGrad) {
-  if (conv::try_depthwise(context, p)) return;
-  if (!conv::is_matrix_product(p.layer)) return conv::run_direct(context, p);
-  if (!conv::try_stem(context, p)) conv::run_weight_grad_gemm(context, p);
-}
+TR_KERNEL(ConvWeightGrad) { conv::run_weight_grad(context, p); }
 
 }  // namespace torchragged

@@ -9,26 +9,34 @@ namespace {
 
 constexpr int64_t kMaxFilterElements = 1 << 30;  // Kernels count taps * channels in 32 bits.
 
+std::string describe(const Image& image, bool volume) {
+  return (volume ? std::to_string(image.depth()) + "x" : "") + std::to_string(image.height) + "x" +
+         std::to_string(image.width);
+}
+
 // Everything but the weight's strides.
-ConvLayer make_layer(const Call& call, const Geometry& source, const Geometry& target,
+ConvLayer make_layer(const Call& call, int sides, const Geometry& source, const Geometry& target,
                      const Ints& fields, int64_t in_channels, int64_t out_channels, int64_t groups,
                      bool allow_tf32) {
-  const Window window = call.window(fields);
+  const Window window = call.window(fields, sides);
+  const bool volumes = sides == 3;
   call.check(groups >= 1 && in_channels >= 1 && out_channels >= 1 && in_channels % groups == 0 &&
                  out_channels % groups == 0,
              in_channels, " input and ", out_channels, " output channels do not split into ",
              groups, " groups");
-  const int64_t taps = int64_t{window.y.kernel} * window.x.kernel;
-  call.check(std::max(in_channels, out_channels) <= kMaxFilterElements / taps,
+  const int64_t area = int64_t{window.y.kernel} * window.x.kernel;
+  call.check(std::max(in_channels, out_channels) <= kMaxFilterElements / area / window.z.kernel,
              "kernel area times channels is past the limit of ", kMaxFilterElements);
   call.check(source.count == target.count, "there are ", source.count, " input sizes but ",
              target.count, " output sizes");
   for (int32_t index = 0; index < source.count; ++index) {
     const Image &in = source.host[index], &out = target.host[index];
-    call.check(output_size(window.y, in.height) == out.height &&
-                   output_size(window.x, in.width) == out.width,
-               "this window does not turn image ", index, " of ", in.height, "x", in.width,
-               " into ", out.height, "x", out.width);
+    if (output_size(window.y, in.height) != out.height ||
+        output_size(window.x, in.width) != out.width ||
+        (volumes && output_size(window.z, in.depth()) != out.depth())) {
+      call.check(false, "this window does not turn image ", index, " of ", describe(in, volumes),
+                 " into ", describe(out, volumes));
+    }
   }
   ConvLayer layer{};
   layer.source = source;
@@ -39,24 +47,39 @@ ConvLayer make_layer(const Call& call, const Geometry& source, const Geometry& t
   layer.groups = static_cast<int32_t>(groups);
   layer.dtype = call.dtype();
   layer.allow_tf32 = allow_tf32 && !call.option("exact");
+  layer.volumes = volumes;
   return layer;
 }
 
 Ints weight_shape(const ConvLayer& layer) {
-  return {layer.out_channels, layer.in_channels / layer.groups, layer.window.y.kernel,
-          layer.window.x.kernel};
+  const Window& window = layer.window;
+  const int64_t outputs = layer.out_channels, inputs = layer.in_channels / layer.groups;
+  if (!layer.volumes) return {outputs, inputs, window.y.kernel, window.x.kernel};
+  return {outputs, inputs, window.z.kernel, window.y.kernel, window.x.kernel};
+}
+
+Ints dense_strides(const Ints& shape, bool channels_last) {
+  Ints strides(shape.size(), 1);
+  int64_t stride = channels_last ? shape[1] : 1;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    if (axis == 1 && channels_last) continue;
+    strides[axis] = std::exchange(stride, stride * shape[axis]);
+  }
+  return strides;
 }
 
 void attach_weight(const Call& call, ConvLayer& layer, const Tensor& weight) {
   call.expect("weight", weight, weight_shape(layer));
   layer.stride_out = weight.stride(0);
   layer.stride_in = weight.stride(1);
-  layer.stride_y = weight.stride(2);
-  layer.stride_x = weight.stride(3);
+  layer.stride_z = layer.volumes ? weight.stride(2) : 0;
+  layer.stride_y = weight.stride(weight.dim() - 2);
+  layer.stride_x = weight.stride(weight.dim() - 1);
 }
 
-void check_weight_rank(const Call& call, const Tensor& weight) {
-  call.check(weight.defined() && weight.dim() == 4, "weight must have 4 dimensions");
+void check_weight_rank(const Call& call, const Tensor& weight, int sides) {
+  call.check(weight.defined() && weight.dim() == 2 + sides, "weight must have ", 2 + sides,
+             " dimensions");
 }
 
 // The pooled kernels cut their sums at rows of the batch, and ImageSum at rows of the image.
@@ -73,17 +96,17 @@ void convolve_then_average(Call& call, ConvForward p) {
   call.run(ImageSum{.columns = columns, .average = true, .sum = means});
 }
 
-template <bool kPooled>
+template <int kSides, bool kPooled>
 Tensor convolve(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                 const OptionalTensor& residual, const Tensor& sizes, const Tensor& out_sizes,
                 int64_t out_pixels, const Ints& window, int64_t groups, int64_t activation,
                 bool allow_tf32) {
-  Call call("conv2d", input);
-  check_weight_rank(call, weight);
+  Call call(kSides == 2 ? "conv2d" : "conv3d", input);
+  check_weight_rank(call, weight, kSides);
   ConvForward p{};
-  p.layer =
-      make_layer(call, call.geometry(sizes, input.size(0)), call.geometry(out_sizes, out_pixels),
-                 window, call.channels(), weight.size(0), groups, allow_tf32);
+  p.layer = make_layer(call, kSides, call.geometry(sizes, input.size(0), kSides),
+                       call.geometry(out_sizes, out_pixels, kSides), window, call.channels(),
+                       weight.size(0), groups, allow_tf32);
   call.check(weight.size(1) == call.channels() / groups, "the weight takes ", weight.size(1),
              " channels in each of ", groups, " groups, but the batch has ", call.channels(),
              " channels");
@@ -106,21 +129,19 @@ Tensor convolve(const Tensor& input, const Tensor& weight, const OptionalTensor&
   return output;
 }
 
-constexpr auto& conv2d = convolve<false>;
-constexpr auto& conv2d_avg_pool = convolve<true>;
-
-Tensor conv2d_input_grad(const Tensor& output_grad, const Tensor& weight,
-                         const OptionalTensor& bias, const Tensor& sizes, const Tensor& out_sizes,
-                         int64_t pixels, const Ints& window, int64_t groups, bool allow_tf32) {
-  Call call("conv2d_input_grad", output_grad);
-  check_weight_rank(call, weight);
+template <int kSides>
+Tensor input_grad(const Tensor& output_grad, const Tensor& weight, const OptionalTensor& bias,
+                  const Tensor& sizes, const Tensor& out_sizes, int64_t pixels, const Ints& window,
+                  int64_t groups, bool allow_tf32) {
+  Call call(kSides == 2 ? "conv2d_input_grad" : "conv3d_input_grad", output_grad);
+  check_weight_rank(call, weight, kSides);
   call.check(groups >= 1 && groups <= call.channels() && weight.size(1) <= kMaxFilterElements,
              "a weight of ", weight.size(1), " channels in each of ", groups,
              " groups does not fit a batch of ", call.channels(), " channels");
   ConvInputGrad p{};
-  p.layer =
-      make_layer(call, call.geometry(sizes, pixels), call.geometry(out_sizes, output_grad.size(0)),
-                 window, weight.size(1) * groups, call.channels(), groups, allow_tf32);
+  p.layer = make_layer(call, kSides, call.geometry(sizes, pixels, kSides),
+                       call.geometry(out_sizes, output_grad.size(0), kSides), window,
+                       weight.size(1) * groups, call.channels(), groups, allow_tf32);
   attach_weight(call, p.layer, weight);
   p.output_grad = call.read_main_operand();
   p.weight = weight.const_data_ptr();
@@ -131,28 +152,32 @@ Tensor conv2d_input_grad(const Tensor& output_grad, const Tensor& weight,
   return input_grad;
 }
 
-Tensor conv2d_weight_grad(const Tensor& input, const Tensor& output_grad, const Tensor& sizes,
-                          const Tensor& out_sizes, const Ints& window, int64_t groups,
-                          bool channels_last, bool allow_tf32) {
-  Call call("conv2d_weight_grad", input);
+template <int kSides>
+Tensor weight_grad(const Tensor& input, const Tensor& output_grad, const Tensor& sizes,
+                   const Tensor& out_sizes, const Ints& window, int64_t groups, bool channels_last,
+                   bool allow_tf32) {
+  Call call(kSides == 2 ? "conv2d_weight_grad" : "conv3d_weight_grad", input);
   call.check(output_grad.defined() && output_grad.dim() == 2, "output_grad must have 2 dimensions");
   ConvWeightGrad p{};
-  p.layer = make_layer(call, call.geometry(sizes, input.size(0)),
-                       call.geometry(out_sizes, output_grad.size(0)), window, call.channels(),
-                       output_grad.size(1), groups, allow_tf32);
+  p.layer = make_layer(call, kSides, call.geometry(sizes, input.size(0), kSides),
+                       call.geometry(out_sizes, output_grad.size(0), kSides), window,
+                       call.channels(), output_grad.size(1), groups, allow_tf32);
   p.input = call.read_main_operand();
   p.output_grad =
       call.read("output_grad", output_grad, {p.layer.target.pixels, p.layer.out_channels});
   const Ints shape = weight_shape(p.layer);
-  const int64_t in = shape[1], height = shape[2], width = shape[3];
-  const Ints strides = channels_last ? Ints{height * width * in, 1, width * in, in}
-                                     : Ints{in * height * width, height * width, width, 1};
-  Tensor weight_grad = call.allocate_strided(shape, strides, input.scalar_type());
+  Tensor weight_grad =
+      call.allocate_strided(shape, dense_strides(shape, channels_last), input.scalar_type());
   attach_weight(call, p.layer, weight_grad);
   p.weight_grad = weight_grad.data_ptr();
   call.run(p);
   return weight_grad;
 }
+
+constexpr auto &conv2d = convolve<2, false>, &conv3d = convolve<3, false>;
+constexpr auto &conv2d_avg_pool = convolve<2, true>, &conv3d_avg_pool = convolve<3, true>;
+constexpr auto &conv2d_input_grad = input_grad<2>, &conv3d_input_grad = input_grad<3>;
+constexpr auto &conv2d_weight_grad = weight_grad<2>, &conv3d_weight_grad = weight_grad<3>;
 
 }  // namespace
 
@@ -160,14 +185,20 @@ Tensor conv2d_weight_grad(const Tensor& input, const Tensor& output_grad, const 
   "(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, Tensor sizes, "    \
   "Tensor out_sizes, SymInt out_pixels, int[] window, int groups, int activation, " \
   "bool allow_tf32) -> Tensor"
+#define TR_INPUT_GRAD_SIGNATURE                                                        \
+  "(Tensor output_grad, Tensor weight, Tensor? bias, Tensor sizes, Tensor out_sizes, " \
+  "SymInt pixels, int[] window, int groups, bool allow_tf32) -> Tensor"
+#define TR_WEIGHT_GRAD_SIGNATURE                                                      \
+  "(Tensor input, Tensor output_grad, Tensor sizes, Tensor out_sizes, int[] window, " \
+  "int groups, bool channels_last, bool allow_tf32) -> Tensor"
 
 TR_OP(conv2d, TR_CONV_SIGNATURE)
+TR_OP(conv3d, TR_CONV_SIGNATURE)
 TR_OP(conv2d_avg_pool, TR_CONV_SIGNATURE)
-TR_OP(conv2d_input_grad,
-      "(Tensor output_grad, Tensor weight, Tensor? bias, Tensor sizes, Tensor out_sizes, "
-      "SymInt pixels, int[] window, int groups, bool allow_tf32) -> Tensor")
-TR_OP(conv2d_weight_grad,
-      "(Tensor input, Tensor output_grad, Tensor sizes, Tensor out_sizes, int[] window, "
-      "int groups, bool channels_last, bool allow_tf32) -> Tensor")
+TR_OP(conv3d_avg_pool, TR_CONV_SIGNATURE)
+TR_OP(conv2d_input_grad, TR_INPUT_GRAD_SIGNATURE)
+TR_OP(conv3d_input_grad, TR_INPUT_GRAD_SIGNATURE)
+TR_OP(conv2d_weight_grad, TR_WEIGHT_GRAD_SIGNATURE)
+TR_OP(conv3d_weight_grad, TR_WEIGHT_GRAD_SIGNATURE)
 
 }  // namespace torchragged

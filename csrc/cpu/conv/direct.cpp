@@ -21,7 +21,7 @@ struct Plan {
         dots(pass.outputs <= std::min(kMaxDotColumns, kLanes<A> / 2) &&
              pass.inputs % kLanes<A> == 0) {
     const int64_t pixels = pass.to.pixels, depth = pass.taps() * pass.inputs;
-    const int64_t phase_area = pass.phases[0].y.step * pass.phases[0].x.step;
+    const int64_t phase_area = pass.phases[0].cell();
     const int64_t rows = pixels / phase_area;
     const int64_t columns = depthwise ? pass.outputs : round_up(pass.outputs, kLanes<A>);
     threads = useful_threads(context,

@@ -34,7 +34,9 @@ class Gather {
 
   void start() { std::fill_n(zeros_, zero_count_, A(0)); }
 
-  int64_t segments(const Phase& phase) const { return joined_ ? phase.y.taps : phase.taps(); }
+  int64_t segments(const Phase& phase) const {
+    return joined_ ? phase.z.taps * phase.y.taps : phase.taps();
+  }
   int64_t taps_per_segment(const Phase& phase) const { return joined_ ? phase.x.taps : 1; }
   const A* const* table() const { return table_; }
   int64_t pitch() const { return capacity_; }
@@ -45,21 +47,39 @@ class Gather {
                   int64_t channels) {
     int64_t count = 0;
     next_copy_ = copies_;
-    for_each_line(pass_.to, begin, end, [&](int32_t index, int64_t y, int64_t x, int64_t x_end) {
-      if (pass_.only && !pass_.only[index]) return;
-      int64_t line = y, first = x, length = x_end - x;
-      if (phase.y.step > 1 || phase.x.step > 1) {
-        if (y % phase.y.step != phase.y.origin) return;
-        line = y / phase.y.step;
-        first = ceil_div(x - phase.x.origin, phase.x.step);
-        length = ceil_div(x_end - phase.x.origin, phase.x.step) - first;
-      }
-      const Image& image = pass_.to.host[index];
-      const int64_t row = image.offset + y * image.width + phase.x.origin + first * phase.x.step;
-      for (int64_t i = 0; i < length; ++i) pixels_[count + i] = row + i * phase.x.step;
-      point(phase, pass_.from.host[index], line, first, length, channel, channels, table_ + count);
-      count += length;
-    });
+    for_each_line(
+        pass_.to, begin, end, [&](int32_t index, int64_t z, int64_t y, int64_t x, int64_t x_end) {
+          if (pass_.only && !pass_.only[index]) return;
+          int64_t slice = z, line = y, first = x, length = x_end - x;
+          if (phase.z.step > 1) {
+            if (z % phase.z.step != phase.z.origin) return;
+            slice = z / phase.z.step;
+          }
+          if (phase.y.step > 1 || phase.x.step > 1) {
+            if (y % phase.y.step != phase.y.origin) return;
+            line = y / phase.y.step;
+            first = ceil_div(x - phase.x.origin, phase.x.step);
+            length = ceil_div(x_end - phase.x.origin, phase.x.step) - first;
+          }
+          const Image& image = pass_.to.host[index];
+          const int64_t row = image.offset + (z * image.height + y) * image.width + phase.x.origin +
+                              first * phase.x.step;
+          for (int64_t i = 0; i < length; ++i) pixels_[count + i] = row + i * phase.x.step;
+          const Image& source = pass_.from.host[index];
+          const int64_t plane = int64_t{source.height} * source.width;
+          const int64_t slice_pitch = phase.y.taps * (joined_ ? 1 : phase.x.taps) * capacity_;
+          for (int64_t tap_z = 0; tap_z < phase.z.taps; ++tap_z) {
+            const int64_t skipped =
+                (phase.z.start + slice * phase.z.stride + tap_z * phase.z.dilation);
+            const bool inside =
+                skipped >= 0 && skipped < source.pixels && skipped * plane < source.pixels;
+            const Slice from{source.offset + (inside ? skipped * plane : 0),
+                             inside ? source.height : 0, source.width};
+            point(phase, from, line, first, length, channel, channels,
+                  table_ + tap_z * slice_pitch + count);
+          }
+          count += length;
+        });
     for (int64_t segment = 0; segment < segments(phase); ++segment) {
       const A** pointers = table_ + segment * capacity_;
       std::fill(pointers + count, pointers + round_up(count, kRowUnit), zeros_);
@@ -68,13 +88,18 @@ class Gather {
   }
 
  private:
+  // One slice of an input volume, or a whole image. One outside the volume has no rows.
+  struct Slice {
+    int64_t offset, height, width;
+  };
+
   // One row of an input image, from one of its channels on.
   struct Line {
     int64_t offset, width, channels;
   };
 
   // Fills in the pointers of `length` outputs of one line, from output `first` on.
-  void point(const Phase& phase, const Image& image, int64_t line, int64_t first, int64_t length,
+  void point(const Phase& phase, const Slice& image, int64_t line, int64_t first, int64_t length,
              int64_t channel, int64_t channels, const A** pointers) {
     const Axis& axis = phase.x;
     const int64_t span = taps_per_segment(phase), start = axis.start + first * axis.stride;

@@ -18,11 +18,14 @@ struct Axis {
 
 // The outputs that share their taps. Only a strided input gradient has more than one phase.
 struct Phase {
-  Axis y, x;
+  Axis z, y, x;
 
-  int64_t taps() const { return y.taps * x.taps; }
-  int64_t weight_offset(int64_t tap_y, int64_t tap_x) const {
-    return y.weight_start + tap_y * y.weight_step + x.weight_start + tap_x * x.weight_step;
+  int64_t taps() const { return z.taps * y.taps * x.taps; }
+  // One output in so many is the phase's. More than any batch holds counts as that many.
+  int64_t cell() const { return std::min(y.step * x.step, kMaxPixels) * z.step; }
+  int64_t weight_offset(int64_t tap_z, int64_t tap_y, int64_t tap_x) const {
+    return z.weight_start + tap_z * z.weight_step + y.weight_start + tap_y * y.weight_step +
+           x.weight_start + tap_x * x.weight_step;
   }
 };
 
@@ -95,20 +98,23 @@ void read_bias(const Pass& pass, int64_t channel, int64_t count, A* target, int6
   if (pass.bias) read_elements(pass.dtype, pass.bias, channel, count, target);
 }
 
-// Calls body(image, y, x_begin, x_end) for each piece of an image row within rows [begin, end).
+// Calls body(image, z, y, x_begin, x_end) for each piece of an image row within rows [begin, end).
 template <class Body>
 TR_HD void for_each_line(const Geometry& geometry, int64_t begin, int64_t end, const Body& body) {
   int32_t index = geometry.find(begin);
   const Image* image = &geometry.host[index];
-  const int32_t inside = begin - image->offset;
-  int64_t y = inside / image->width, x = inside % image->width;
+  const int32_t inside = begin - image->offset, line = inside / image->width;
+  int64_t z = line / image->height, y = line % image->height, x = inside % image->width;
   while (begin < end) {
     const int64_t count = std::min(image->width - x, end - begin);
-    body(index, y, x, x + count);
+    body(index, z, y, x, x + count);
     begin += count;
     x = 0;
-    if (++y == image->height) {
-      y = 0;
+    if (++y < image->height) continue;
+    y = 0;
+    ++z;
+    if (begin == image->offset + image->pixels) {
+      z = 0;
       image = &geometry.host[++index];
     }
   }

@@ -20,15 +20,18 @@ struct Layout {
   // Whether each input's taps follow each other, and the next input's follow them.
   bool taps_are_innermost() const {
     return input_stride == phase.taps() && phase.x.weight_step == 1 &&
-           phase.y.weight_step == phase.x.taps;
+           phase.y.weight_step == phase.x.taps &&
+           (phase.z.taps == 1 || phase.z.weight_step == phase.y.taps * phase.x.taps);
   }
 
   // Calls body(offset in the weight, offset in the rows) for an input at each tap.
   template <class Body>
   TR_HD void for_each_tap(int64_t input, const Body& body) const {
-    for (int64_t y = 0, place = input * pitch; y < phase.y.taps; ++y) {
-      for (int64_t x = 0; x < phase.x.taps; ++x, place += inputs * pitch) {
-        body(first + input * input_stride + phase.weight_offset(y, x), place);
+    for (int64_t z = 0, place = input * pitch; z < phase.z.taps; ++z) {
+      for (int64_t y = 0; y < phase.y.taps; ++y) {
+        for (int64_t x = 0; x < phase.x.taps; ++x, place += inputs * pitch) {
+          body(first + input * input_stride + phase.weight_offset(z, y, x), place);
+        }
       }
     }
   }
@@ -92,7 +95,7 @@ TR_HD bool for_each_square(const Layout& layout, const Body& body) {
       layout.for_each_tap(
           0, [&](int64_t offset, int64_t place) { sweep(offset + shift, place + column); });
     } else {
-      sweep(layout.first + layout.phase.weight_offset(0, 0) + shift, column);
+      sweep(layout.first + layout.phase.weight_offset(0, 0, 0) + shift, column);
     }
   }
   return true;

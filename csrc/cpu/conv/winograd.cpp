@@ -19,21 +19,28 @@ constexpr int64_t kLongBatchBytes = 6'000'000;
 constexpr int64_t kShortBatchTiles = kRowUnit;
 constexpr int64_t kBlockOutputs = 64;
 
-int64_t panel_pitch(const Pass& pass, int64_t width) { return spaced<float>(pass.inputs * width); }
+int64_t summed_inputs(const Pass& pass) { return pass.phases[0].z.taps * pass.inputs; }
 
-// Writes 36 matrices of [input][width], `panel_pitch` apart.
+int64_t panel_pitch(const Pass& pass, int64_t width) {
+  return spaced<float>(summed_inputs(pass) * width);
+}
+
+// Writes 36 matrices of [tap along z][input][width], `panel_pitch` apart.
 void transform_panel(const Pass& pass, int64_t output, int64_t width, int64_t used, float* panel) {
   constexpr int64_t kInputs = 16;
-  alignas(64) float taps[kTaps * kInputs * kMaxPanelVectors * kWidth];
+  alignas(64) float taps[kMaxDepthTaps * kTaps * kInputs * kMaxPanelVectors * kWidth];
   const int64_t pitch = panel_pitch(pass, width);
   for (int64_t input = 0; input < pass.inputs; input += kInputs) {
     const int64_t inputs = std::min(kInputs, pass.inputs - input), size = inputs * width;
     pack_weights(pass, pass.phases[0], {0, 1, input, inputs, output, used}, taps, width);
-    for (int64_t i = 0; i < size; i += kWidth) {
-      float* target = panel + input * width + i;
-      transform<kKernelSide, kInputSide, spread_weight>(
-          [&](int tap) { return load(taps + tap * size + i); },
-          [&](int position, Floats value) { store(target + position * pitch, value); });
+    for (int64_t z = 0; z < pass.phases[0].z.taps; ++z) {
+      for (int64_t i = 0; i < size; i += kWidth) {
+        const float* source = taps + z * kTaps * size + i;
+        float* target = panel + (z * pass.inputs + input) * width + i;
+        transform<kKernelSide, kInputSide, spread_weight>(
+            [&](int tap) { return load(source + tap * size); },
+            [&](int position, Floats value) { store(target + position * pitch, value); });
+      }
     }
   }
 }
@@ -42,9 +49,9 @@ struct Plan {
   Plan(Context& context, const Pass& pass, const Tiling& tiling) : pass(pass), tiling(tiling) {
     const int64_t tiles = tiling.count();
     const int64_t tile_bytes = kPositions * pass.inputs * int64_t{sizeof(float)};
-    threads = useful_threads(
-        context, static_cast<double>(tiles + kRowUnit) * kPositions * pass.inputs * pass.outputs);
-    const bool small = tile_bytes * pass.outputs <= kSharedWeightBytes;
+    threads = useful_threads(context, static_cast<double>(tiles + kRowUnit) * kPositions *
+                                          summed_inputs(pass) * pass.outputs);
+    const bool small = tile_bytes * pass.phases[0].z.taps * pass.outputs <= kSharedWeightBytes;
     const bool reused = tiles >= 2 * kShortBatchTiles * threads;
     const int64_t forced = context.option("conv_share_weights");
     shares_weights = forced ? forced > 0 : small && reused;
@@ -157,7 +164,8 @@ class Worker {
     RowProduct<float> product{};
     product.rows = inputs_.rows();
     product.count = count_;
-    product.segments = 1;
+    product.segments = pass_.phases[0].z.taps;
+    product.pitch = inputs_.table_pitch();
     product.depth = pass_.inputs;
     product.bias = kZeros;
     product.outputs = product_rows_;

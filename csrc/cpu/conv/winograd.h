@@ -1,7 +1,8 @@
 // Winograd's F(4x4, 3x3): a 4x4 tile of outputs from 36 products in place of 144.
 //
 // With the transforms B, G and A below, a tile is A'[(G w G') * (B' x B)]A. Summed over channels,
-// each of the 36 positions is a matrix product whose rows are tiles, of whichever images.
+// each of the 36 positions is a matrix product whose rows are tiles, of whichever images. In a
+// volume, the taps along z are summed in that product too.
 #pragma once
 
 #include <array>
@@ -13,6 +14,7 @@ namespace torchragged::conv::winograd {
 
 constexpr int kOutputSide = 4, kInputSide = 6, kKernelSide = 3;
 constexpr int kOutputs = 16, kPositions = 36, kTaps = 9;
+constexpr int kMaxDepthTaps = 3;
 constexpr int kWidth = kLanes<float>;
 
 using Floats = Vector<float>;
@@ -96,10 +98,10 @@ class FiniteCheck {
 
 // The first output of a tile. With dilation, its outputs lie that far apart.
 struct Tile {
-  int32_t image, y, x;
+  int32_t image, z, y, x;
 };
 
-// Numbers the tiles of all images.
+// Numbers the tiles of all images. z runs fastest, so that neighbours share transformed inputs.
 class Tiling {
  public:
   // Whether the pass has the right form and enough channels.
@@ -126,10 +128,15 @@ class InputTiles {
 
   void start();
   void fill(const Tile* tiles, int64_t count, int64_t channel, int64_t channels);
+  // For each tap along z, `table_pitch()` pointers: each tile's row of the first matrix.
   const float* const* rows() const { return rows_; }
+  int64_t table_pitch() const { return capacity_; }
   int64_t offset(int position) const { return position * pitch_; }
 
  private:
+  void transform_slice(const Tile& tile, int64_t z, int64_t channel, int64_t channels,
+                       float* target);
+
   const Pass& pass_;
   int64_t capacity_, row_pitch_, pitch_;
   float *matrices_, *zeros_, *copies_;

@@ -12,12 +12,13 @@ constexpr int64_t kBatchTiles = 64;
 struct Plan {
   Plan(Context& context, const WeightPass& p, const Tiling& tiling) : p(p), tiling(tiling) {
     const Pass& pass = p.pass;
-    const int64_t tiles = tiling.count();
-    threads = useful_threads(
-        context, static_cast<double>(tiles + kRowUnit) * kPositions * pass.inputs * pass.outputs);
+    const int64_t tiles = tiling.count(), depth_taps = pass.phases[0].z.taps;
+    threads = useful_threads(context, static_cast<double>(tiles + kRowUnit) * kPositions *
+                                          depth_taps * pass.inputs * pass.outputs);
     // With a unit of one channel, no block is narrower than a vector.
-    blocks = {Split(1, 1), Split::by_size(pass.inputs, kBlockChannels),
-              Split::by_size(pass.outputs, kBlockChannels, kPanelWidth<float>)};
+    const int64_t channels = depth_taps == 1 ? kBlockChannels : kBlockChannels / 2;
+    blocks = {Split(1, 1), Split::by_size(pass.inputs, channels),
+              Split::by_size(pass.outputs, channels, kPanelWidth<float>)};
     parts = split_sum(tiles, 96, blocks.count(), threads);
     batch = std::min(kBatchTiles, parts.largest());
   }
@@ -36,9 +37,10 @@ class Worker {
   Worker(const Plan& plan, Arena& arena)
       : plan_(plan),
         pass_(plan.p.pass),
+        depth_taps_(pass_.phases[0].z.taps),
         pitch_(plan.sums->pitch()),
         grad_pitch_(spaced<float>(plan.batch * pitch_)),
-        product_pitch_(spaced<float>(plan.blocks.inputs.largest() * pitch_)),
+        product_pitch_(spaced<float>(depth_taps_ * plan.blocks.inputs.largest() * pitch_)),
         inputs_(pass_, plan.batch, plan.blocks.inputs.largest(), arena),
         tiles_(arena.take<Tile>(plan.batch)),
         grads_(arena.take<float>(kPositions * grad_pitch_)),
@@ -93,7 +95,6 @@ class Worker {
 
   void add_products(const Block& block, int64_t count) {
     ColumnProduct<float> product{};
-    product.rows = inputs_.rows();
     product.count = count;
     product.depth = block.inputs;
     for (int position = 0; position < kPositions; ++position) {
@@ -101,8 +102,12 @@ class Worker {
       for_each_panel<float>(block.outputs, [&](int64_t column, int64_t width, int64_t) {
         product.panel = grads_ + position * grad_pitch_ + column * count;
         product.width = product.output_pitch = width;
-        product.output = products_ + position * product_pitch_ + column * block.inputs;
-        multiply(product);
+        product.output =
+            products_ + position * product_pitch_ + column * depth_taps_ * block.inputs;
+        for (int64_t z = 0; z < depth_taps_; ++z, product.output += block.inputs * width) {
+          product.rows = inputs_.rows() + z * inputs_.table_pitch();
+          multiply(product);
+        }
       });
     }
   }
@@ -111,10 +116,11 @@ class Worker {
     const int64_t pitch = product_pitch_, tap_pitch = block.inputs * pitch_;
     FiniteCheck check;
     for_each_panel<float>(block.outputs, [&](int64_t column, int64_t width, int64_t) {
-      const float* products = products_ + column * block.inputs;
-      for (int64_t input = 0; input < block.inputs; ++input) {
+      const float* products = products_ + column * depth_taps_ * block.inputs;
+      for (int64_t row = 0; row < depth_taps_ * block.inputs; ++row) {
+        const int64_t z = row / block.inputs, input = row % block.inputs;
         for (int64_t lane = 0; lane < width; lane += kWidth, products += kWidth) {
-          float* target = sums + input * pitch_ + column + lane;
+          float* target = sums + z * kTaps * tap_pitch + input * pitch_ + column + lane;
           transform<kInputSide, kKernelSide, collect_weight>(
               [&](int position) { return load(products + position * pitch); },
               [&](int tap, Floats value) {
@@ -129,7 +135,7 @@ class Worker {
 
   const Plan& plan_;
   const Pass& pass_;
-  int64_t pitch_, grad_pitch_, product_pitch_;
+  int64_t depth_taps_, pitch_, grad_pitch_, product_pitch_;
   InputTiles inputs_;
   Tile* tiles_;
   float *grads_, *products_, *copies_, *sums_;

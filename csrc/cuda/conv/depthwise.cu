@@ -243,7 +243,7 @@ bool with_depthwise_shape(const ConvLayer& layer, const Run& run) {
   const WindowAxis &y = layer.window.y, &x = layer.window.x;
   constexpr int kMaxDilation = 1 << 16;
   const bool plain = y.dilation == 1 && x.dilation == 1;
-  if (layer.groups != layer.in_channels || layer.groups != layer.out_channels ||
+  if (layer.volumes || layer.groups != layer.in_channels || layer.groups != layer.out_channels ||
       layer.groups % kChannels != 0 || y.kernel != x.kernel || y.stride != x.stride ||
       x.stride > (plain ? 2 : 1) || x.dilation > kMaxDilation) {
     return false;

@@ -13,26 +13,39 @@ TR_DEVICE int source_of(const WindowAxis& axis, bool input_grad, int to, int tap
   return from < size ? max(from, -1) : -1;
 }
 
+struct Place {
+  int z, y, x;
+};
+
+TR_DEVICE Place place_of(const Image& image, int row) {
+  const int line = (row - image.offset) / image.width;
+  return {line / image.height, line % image.height, (row - image.offset) % image.width};
+}
+
 template <class T>
 TR_DEVICE Accumulator<T> convolve_element(const Pass& p, int image, int row, int channel) {
   using A = Accumulator<T>;
   const ConvLayer& layer = p.layer;
-  const Image from = p.from().images[image], to = p.to().images[image];
-  const int to_y = (row - to.offset) / to.width, to_x = (row - to.offset) % to.width;
+  const Image from = p.from().images[image];
+  const Place to = place_of(p.to().images[image], row);
   const int depth = p.source_channels() / layer.groups;
   const int first = channel / p.output.group_channels * depth;
   const int out = p.input_grad ? first : channel;
   const int in = p.input_grad ? channel % p.output.group_channels : 0;
   const int64_t stride = p.input_grad ? layer.stride_out : layer.stride_in;
   A sum = 0;
-  for (int y = 0; y < layer.window.y.kernel; ++y) {
-    const int from_y = source_of(layer.window.y, p.input_grad, to_y, y, from.height);
-    for (int x = 0; from_y >= 0 && x < layer.window.x.kernel; ++x) {
-      const int from_x = source_of(layer.window.x, p.input_grad, to_x, x, from.width);
+  const int height = layer.window.y.kernel, slices = from.depth();
+  for (int line = 0, z = 0, y = 0; line < layer.window.z.kernel * height; ++line, ++y) {
+    if (y == height) y = 0, ++z;
+    const int from_z = source_of(layer.window.z, p.input_grad, to.z, z, slices);
+    const int from_y = source_of(layer.window.y, p.input_grad, to.y, y, from.height);
+    for (int x = 0; min(from_z, from_y) >= 0 && x < layer.window.x.kernel; ++x) {
+      const int from_x = source_of(layer.window.x, p.input_grad, to.x, x, from.width);
       if (from_x < 0) continue;
-      const int64_t pixel = from.offset + from_y * from.width + from_x;
+      const int64_t pixel = from.offset + (from_z * from.height + from_y) * from.width + from_x;
       const T* source = static_cast<const T*>(p.source) + pixel * p.source_channels() + first;
-      const T* weight = static_cast<const T*>(p.weight) + weight_index(layer, out, in, y, x);
+      const T* weight =
+          static_cast<const T*>(p.weight) + weight_index(layer, out, in, y, x) + z * layer.stride_z;
 #pragma unroll 1
       for (int k = 0; k < depth; ++k) {
         sum += A(load_global(source + k)) * A(load_global(weight + k * stride));
@@ -79,18 +92,21 @@ __global__ void __launch_bounds__(kBlockThreads)
   if (thread / layer.out_channels >= depth) return;
   const int out = thread % layer.out_channels, within = thread / layer.out_channels;
   const int tap = within / inputs, width = layer.window.x.kernel;
+  const int tap_z = tap / width / layer.window.y.kernel,
+            tap_y = tap / width % layer.window.y.kernel;
   const int in = out / (layer.out_channels / layer.groups) * inputs + within % inputs;
   const int first = blockIdx.y * split_pixels;
   const int end = first + min(split_pixels, layer.target.pixels - first);
   A sum = 0;
   for (int row = first, image = 0; row < end; ++row) {
     image = seek(layer.target, image, row);
-    const Image from = layer.source.images[image], to = layer.target.images[image];
-    const int to_y = (row - to.offset) / to.width, to_x = (row - to.offset) % to.width;
-    const int y = source_of(layer.window.y, false, to_y, tap / width, from.height);
-    const int x = source_of(layer.window.x, false, to_x, tap % width, from.width);
-    if (y < 0 || x < 0) continue;
-    const int64_t pixel = from.offset + y * from.width + x;
+    const Image from = layer.source.images[image];
+    const Place to = place_of(layer.target.images[image], row);
+    const int z = source_of(layer.window.z, false, to.z, tap_z, from.depth());
+    const int y = source_of(layer.window.y, false, to.y, tap_y, from.height);
+    const int x = source_of(layer.window.x, false, to.x, tap % width, from.width);
+    if (z < 0 || y < 0 || x < 0) continue;
+    const int64_t pixel = from.offset + (z * from.height + y) * from.width + x;
     sum += A(load_global(static_cast<const T*>(p.input) + pixel * layer.in_channels + in)) *
            A(load_global(static_cast<const T*>(p.output_grad) + int64_t{row} * layer.out_channels +
                          out));

@@ -142,11 +142,11 @@ TR_DEVICE void run_job(const FewOutputs& p, int first_row, int phase) {
   const Gather& gather = p.gather;
   const Output& output = p.pass.output;
   const int lane = threadIdx.x % kWarpSize, g = lane / 4, t = lane % 4;
-  const Taps taps_y = gather.y.taps<kInputGrad>(phase / gather.x.phases);
-  const Taps taps_x = gather.x.taps<kInputGrad>(phase % gather.x.phases);
+  const Phase taps = gather.phase<false, kInputGrad>(phase);
+  const Taps &taps_y = taps.y, &taps_x = taps.x;
   const int row = first_row + lane;
   const Reach mine = row < gather.cells.pixels
-                         ? gather.reach<kInputGrad>(gather.cells.find(row), row, taps_y, taps_x)
+                         ? gather.reach<false, kInputGrad>(gather.cells.find(row), row, taps).reach
                          : Reach::none();
   Reach reaches[4];
 #pragma unroll
@@ -156,7 +156,7 @@ TR_DEVICE void run_job(const FewOutputs& p, int first_row, int phase) {
   }
 
   FewSums<Cores> sums;
-  Cursor cursor{0, 0, t * kPackSize<T>};
+  Cursor cursor{0, 0, 0, t * kPackSize<T>};
   int chunk = 0;
 #pragma unroll 1
   for (int steps = taps_y.count * taps_x.count * p.chunks; steps > 0; --steps) {
@@ -166,8 +166,8 @@ TR_DEVICE void run_job(const FewOutputs& p, int first_row, int phase) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       pixels[i] = load_or_zero<4>(
-          gather.address(reaches[i], tap),
-          Gather::inside(reaches[i], tap) && cursor.channel < gather.channels.divisor);
+          gather.address<false>({reaches[i], {}}, tap),
+          Gather::inside<false>({reaches[i], {}}, tap) && cursor.channel < gather.channels.divisor);
     }
     const int y = kInputGrad ? taps_y.first - cursor.y * gather.y.period : cursor.y;
     const int x = kInputGrad ? taps_x.first - cursor.x * gather.x.period : cursor.x;

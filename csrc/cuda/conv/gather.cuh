@@ -3,6 +3,8 @@
 // In the forward pass a row is an output pixel. In the input gradient the input is cut into cells
 // of stride x stride pixels, and a row is one pixel of a cell. Pixels at the same place in their
 // cells, a phase, meet the same few taps, so each phase is a small convolution of stride 1.
+//
+// Volumes have instances of their own, so that z costs the kernels for images no register.
 #pragma once
 
 #include <bit>
@@ -85,20 +87,65 @@ struct alignas(16) Reach {
   TR_DEVICE static Reach none() { return {0, 0, 0x807f807fu, -1}; }
 };
 
-// A place along the flattened (tap y, tap x, channel) axis.
-struct Cursor {
-  int y, x, channel;
+// What z adds to it.
+struct alignas(8) DepthReach {
+  uint32_t plane, bounds;
+};
 
-  TR_DEVICE static Cursor at(unsigned index, unsigned taps_x, const Divider& channels) {
-    const unsigned tap = channels.quotient(index), y = tap / taps_x;
-    return {static_cast<int>(y), static_cast<int>(tap - y * taps_x),
+struct Row {
+  Reach reach;
+  DepthReach depth;
+
+  TR_DEVICE static Row none() { return {Reach::none(), {0, 0}}; }
+};
+
+// kRows rows in shared memory. The parts lie apart, so that neither meets a bank twice.
+template <bool kVolume, int kRows>
+struct RowTable {
+  static constexpr int kBytes = kRows * (sizeof(Reach) + (kVolume ? sizeof(DepthReach) : 0));
+  Shared<Reach> reaches;
+
+  TR_DEVICE Shared<DepthReach> depths() const {
+    return {reaches.offset + kRows * int{sizeof(Reach)}};
+  }
+
+  TR_DEVICE void store(int index, const Row& row) const {
+    reaches.store(index, row.reach);
+    if constexpr (kVolume) depths().store(index, row.depth);
+  }
+
+  TR_DEVICE Row load(int index) const {
+    return {reaches.load(index), kVolume ? depths().load(index) : DepthReach{}};
+  }
+};
+
+struct Phase {
+  Taps z, y, x;
+};
+
+// A place along the flattened (tap z, tap y, tap x, channel) axis.
+struct Cursor {
+  int z, y, x, channel;
+
+  template <bool kVolume>
+  TR_DEVICE static Cursor at(unsigned index, unsigned taps_y, unsigned taps_x,
+                             const Divider& channels) {
+    const unsigned tap = channels.quotient(index), line = tap / taps_x;
+    const unsigned z = kVolume ? line / taps_y : 0;
+    return {static_cast<int>(z), static_cast<int>(line - z * taps_y),
+            static_cast<int>(tap - line * taps_x),
             static_cast<int>(index - tap * channels.divisor)};
   }
 
-  TR_DEVICE void advance(const Cursor& step, int taps_x, int channels) {
+  template <bool kVolume>
+  TR_DEVICE void advance(const Cursor& step, int taps_y, int taps_x, int channels) {
     y += step.y, x += step.x, channel += step.channel;
     if (channel >= channels) channel -= channels, ++x;
     if (x >= taps_x) x -= taps_x, ++y;
+    if constexpr (kVolume) {
+      z += step.z;
+      if (y >= taps_y) y -= taps_y, ++z;
+    }
   }
 };
 
@@ -106,55 +153,78 @@ struct Cursor {
 struct Tap {
   uint32_t code;  // Sets the top bit of a byte of `bounds` if the tap is outside.
   uint32_t rows;
+  uint32_t depth_code, slices;
   uintptr_t address;
 };
 
 struct Gather {
   Geometry source, cells;
   const Image* destination;
-  Axis y, x;
+  Axis z, y, x;
   uintptr_t data;    // Of pixel -kPixelBias.
   uint32_t pitch;    // The bytes of a source pixel.
   Divider channels;  // Of one group, as they lie in `data`.
 
-  TR_HD int phases() const { return y.phases * x.phases; }
+  TR_HD int phases() const { return z.phases * y.phases * x.phases; }
 
-  template <bool kInputGrad>
-  TR_DEVICE Reach reach(int image, int row, const Taps& taps_y, const Taps& taps_x) const {
+  template <bool kVolume, bool kInputGrad>
+  TR_DEVICE Phase phase(unsigned number) const {
+    const unsigned line = number / x.phases, slice = kVolume ? line / y.phases : 0;
+    return {kVolume ? z.taps<kInputGrad>(slice) : Taps{0, 1, 0, 0},
+            y.taps<kInputGrad>(line - slice * y.phases), x.taps<kInputGrad>(number % x.phases)};
+  }
+
+  template <bool kVolume, bool kInputGrad>
+  TR_DEVICE Row reach(int image, int row, const Phase& taps) const {
     const Image grid = cells.images[image], from = source.images[image];
-    const unsigned cell = row - grid.offset;
-    const int cell_y = cell / grid.width, cell_x = cell - cell_y * grid.width;
+    const unsigned cell = row - grid.offset, line = cell / grid.width;
+    const int cell_z = kVolume ? line / grid.height : 0;
+    const int cell_y = line - cell_z * grid.height, cell_x = cell - line * grid.width;
     if constexpr (kInputGrad) {
       const Image to = destination[image];
-      const int to_y = cell_y * y.window.stride + taps_y.phase;
-      const int to_x = cell_x * x.window.stride + taps_x.phase;
-      if (to_y >= to.height || to_x >= to.width) return Reach::none();
-      row = to.offset + to_y * to.width + to_x;
+      const int to_z = cell_z * z.window.stride + taps.z.phase;
+      const int to_y = cell_y * y.window.stride + taps.y.phase;
+      const int to_x = cell_x * x.window.stride + taps.x.phase;
+      if (to_y >= to.height || to_x >= to.width || (kVolume && to_z >= to.depth()))
+        return Row::none();
+      row = to.offset + (to_z * to.height + to_y) * to.width + to_x;
     }
-    const int top = cell_y * y.scale + taps_y.origin, left = cell_x * x.scale + taps_x.origin;
+    const int top = cell_y * y.scale + taps.y.origin, left = cell_x * x.scale + taps.x.origin;
     const uint32_t width = from.width;
-    return {kPixelBias + from.offset + top * width + left, width,
-            y.bounds(top, from.height, taps_y.count) | x.bounds(left, from.width, taps_x.count)
-                                                           << 16,
-            row};
+    Row result{
+        {kPixelBias + from.offset + top * width + left, width,
+         y.bounds(top, from.height, taps.y.count) | x.bounds(left, from.width, taps.x.count) << 16,
+         row},
+        {}};
+    if constexpr (kVolume) {
+      const int front = cell_z * z.scale + taps.z.origin;
+      result.depth = {width * from.height, z.bounds(front, from.depth(), taps.z.count)};
+      result.reach.pixel += front * result.depth.plane;
+    }
+    return result;
   }
 
   // A cursor past the last tap is outside for every row.
   template <class T>
   TR_DEVICE Tap tap(const Cursor& cursor, int group) const {
+    const uint32_t tap_z = min(cursor.z, kMaxGatherKernel);
     const uint32_t tap_y = min(cursor.y, kMaxGatherKernel), tap_x = cursor.x;
     const uint32_t columns = tap_x * x.spacing.divisor;
     const uint32_t within = (group * channels.divisor + cursor.channel) * unsigned{sizeof(T)};
-    return {tap_y * 0xffu + tap_x * 0xff0000u, tap_y * y.spacing.divisor,
-            data + uint64_t{columns} * pitch + within};
+    return {tap_y * 0xffu + tap_x * 0xff0000u, tap_y * y.spacing.divisor, tap_z * 0xffu,
+            tap_z * z.spacing.divisor, data + uint64_t{columns} * pitch + within};
   }
 
-  TR_DEVICE static bool inside(const Reach& reach, const Tap& tap) {
-    return ((reach.bounds + tap.code) & 0x80808080u) == 0;
+  template <bool kVolume>
+  TR_DEVICE static bool inside(const Row& row, const Tap& tap) {
+    const uint32_t along_z = kVolume ? row.depth.bounds + tap.depth_code : 0;
+    return (((row.reach.bounds + tap.code) | along_z) & 0x80808080u) == 0;
   }
 
-  TR_DEVICE uintptr_t address(const Reach& reach, const Tap& tap) const {
-    return tap.address + uint64_t{reach.pixel + tap.rows * reach.width} * pitch;
+  template <bool kVolume>
+  TR_DEVICE uintptr_t address(const Row& row, const Tap& tap) const {
+    const uint32_t along_z = kVolume ? tap.slices * row.depth.plane : 0;
+    return tap.address + uint64_t{row.reach.pixel + tap.rows * row.reach.width + along_z} * pitch;
   }
 };
 

@@ -17,7 +17,10 @@ struct WindowGemm {
   bool packed;
 };
 
-enum class Kind { kForward, kStemForward, kInputGrad };
+enum class Kind { kForward, kStemForward, kInputGrad, kVolumeForward, kVolumeInputGrad };
+
+template <Kind kKind>
+constexpr bool kIsVolume = kKind == Kind::kVolumeForward || kKind == Kind::kVolumeInputGrad;
 
 // The rows' table follows the stages, whose place the sums take at the end.
 template <class T, class Tile>
@@ -28,13 +31,15 @@ template <Kind kKind, class Cores, class Tile, bool kByElement>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
     window_gemm(const __grid_constant__ WindowGemm p) {
   using T = typename Cores::Element;
-  constexpr bool kInputGrad = kKind == Kind::kInputGrad;
+  constexpr bool kInputGrad = kKind == Kind::kInputGrad || kKind == Kind::kVolumeInputGrad;
+  constexpr bool kVolume = kIsVolume<kKind>;
   constexpr int kDepth = Tile::kDepthBytes / sizeof(T), kThreads = Tile::kThreads;
   using Copy = Unit<T, kKind == Kind::kStemForward>;
   using Left = Operand<T, Tile::kRows, kDepth, true>;
   using Right = Operand<T, Tile::kColumns, kDepth, !kInputGrad>;
-  using UnitLoader = std::conditional_t<kInputGrad, ReversedFilterLoader<Right, Copy, kThreads>,
-                                        FilterLoader<Right, Copy, kThreads>>;
+  using UnitLoader =
+      std::conditional_t<kInputGrad, ReversedFilterLoader<kVolume, Right, Copy, kThreads>,
+                         FilterLoader<Right, Copy, kThreads>>;
   using RightLoader =
       std::conditional_t<kByElement, ElementFilterLoader<Right, T, kThreads>, UnitLoader>;
   const Gather& gather = p.gather;
@@ -52,28 +57,29 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
   const int group = past_columns - past_groups * p.groups.divisor;
   const unsigned phases = kInputGrad ? gather.phases() : 1, phase = past_groups % phases;
   const int first_row = past_groups / phases * Tile::kRows;
-  const Taps taps_y = gather.y.taps<kInputGrad>(phase / gather.x.phases);
-  const Taps taps_x = gather.x.taps<kInputGrad>(phase % gather.x.phases);
+  const Phase taps = gather.phase<kVolume, kInputGrad>(phase);
 
-  const Shared<Reach> table{kTableOffset<T, Tile>};
+  const RowTable<kVolume, Tile::kRows> table{{kTableOffset<T, Tile>}};
 #pragma unroll 1
   for (int index = threadIdx.x; index < Tile::kRows; index += kThreads) {
     const int row = first_row + index;
-    Reach reach = Reach::none();
+    Row entry = Row::none();
     if (row < gather.cells.pixels) {
       const int image = gather.cells.find(row);
-      reach = gather.reach<kInputGrad>(image, row, taps_y, taps_x);
-      if (output.pooled) reach.destination = image;
+      entry = gather.reach<kVolume, kInputGrad>(image, row, taps);
+      if (output.pooled) entry.reach.destination = image;
     }
-    table.store(index, reach);
+    table.store(index, entry);
   }
   sync_block();
 
-  constexpr int kMostKept = kInputGrad || Tile::kResident == 1 ? 4 : 8;  // More would spill.
-  WindowLoader<Left, Copy, kThreads, kMostKept> left(gather, taps_x, table);
-  RightLoader right(gather, p.filters, taps_y, taps_x, group, column);
+  constexpr int kMostKept =
+      kInputGrad || kVolume || Tile::kResident == 1 ? 4 : 8;  // More would spill.
+  WindowLoader<kVolume, Left, Copy, kThreads, kMostKept> left(gather, taps, table);
+  RightLoader right(gather, p.filters, taps, group, column);
   Sums<Accumulator<T>, Tile> sums;
-  const int steps = ceil_div(taps_y.count * taps_x.count * gather.channels.divisor, kDepth);
+  const int steps =
+      ceil_div(taps.z.count * taps.y.count * taps.x.count * gather.channels.divisor, kDepth);
   const auto fetch = [&](int stage) {
     left.fetch(gather, group, stage);
     right.fetch(gather, p.filters, stage + Left::kBytes);
@@ -83,7 +89,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
   } else {
     accumulate<Left, Right>(Cores{}, sums, steps, fetch);
   }
-  Epilogue<T, Tile>(output, table, first_row, group, column).write(sums, p.packed);
+  Epilogue<T, Tile>(output, table.reaches, first_row, group, column).write(sums, p.packed);
 }
 
 template <Kind kKind, class Cores, bool kByElement = false, class Choices>
@@ -104,7 +110,7 @@ void run_window_gemm(Context& context, const Pass& pass, Choices choices) {
                         int64_t{tap_count(layer)} * p.gather.channels.divisor / phases,
                         layer.groups * phases};
   const auto shared_bytes = []<class Tile>(Tile) {
-    return kTableOffset<T, Tile> + Tile::kRows * int{sizeof(Reach)};
+    return kTableOffset<T, Tile> + RowTable<kIsVolume<kKind>, Tile::kRows>::kBytes;
   };
   const auto cost = [&](const Candidate& tile) { return tile_cost(card, product, tile); };
   with_best_tile(choices, context, card, "cuda_tile", shared_bytes, cost,

@@ -61,24 +61,38 @@ struct Share {
 };
 
 // A thread's place among the taps and channels of a phase, which moves kDepth elements a step.
-template <int kDepth>
+template <bool kVolume, int kDepth>
 struct Walk {
-  int taps_x;
+  int taps_y, taps_x;
+  int end;  // Of the outermost axis.
   Cursor cursor, step;
 
-  TR_DEVICE Walk(const Gather& gather, const Taps& x, int start)
-      : taps_x(max(x.count, 1)),
-        cursor(Cursor::at(start, taps_x, gather.channels)),
-        step(Cursor::at(kDepth, taps_x, gather.channels)) {}
+  TR_DEVICE Walk(const Gather& gather, const Phase& taps, int start)
+      : taps_y(max(taps.y.count, 1)),
+        taps_x(max(taps.x.count, 1)),
+        end(taps.x.count == 0 || (kVolume && taps.y.count == 0)
+                ? 0
+                : (kVolume ? taps.z : taps.y).count),
+        cursor(Cursor::at<kVolume>(start, taps_y, taps_x, gather.channels)),
+        step(Cursor::at<kVolume>(kDepth, taps_y, taps_x, gather.channels)) {}
 
-  // In the weight. Unsigned, since a cursor past the end may overflow; nothing is read there.
+  TR_DEVICE bool has_tap() const { return (kVolume ? cursor.z : cursor.y) < end; }
+
+  // In the weight.
+  TR_DEVICE static int first_tap(const Gather& gather, const Phase& taps) {
+    return (taps.z.first * gather.y.window.kernel + taps.y.first) * gather.x.window.kernel +
+           taps.x.first;
+  }
+
+  // Unsigned, since a cursor past the end may overflow; nothing is read there.
   TR_DEVICE uint32_t taps_from_first(const Gather& gather) const {
-    return cursor.y * (1u * gather.y.period * gather.x.window.kernel) +
-           cursor.x * (1u * gather.x.period);
+    const uint32_t width = gather.x.window.kernel;
+    return cursor.z * (gather.z.period * (gather.y.window.kernel * width)) +
+           cursor.y * (gather.y.period * width) + cursor.x * (1u * gather.x.period);
   }
 
   TR_DEVICE void advance(const Gather& gather) {
-    cursor.advance(step, taps_x, gather.channels.divisor);
+    cursor.advance<kVolume>(step, taps_y, taps_x, gather.channels.divisor);
   }
 };
 
@@ -90,17 +104,18 @@ constexpr bool kShortOfRegisters = false;
 
 // The left operand of the forward pass and the input gradient: fixed pixels, moving taps. A thread
 // keeps up to kMostKept windows in registers; with more, it reads them from the table at each step.
-template <class Layout, class Unit, int kThreads, int kMostKept>
+template <bool kVolume, class Layout, class Unit, int kThreads, int kMostKept>
 struct WindowLoader {
   using T = typename Unit::Element;
   using Mine = Share<Layout, Unit, kThreads>;
   static constexpr bool kKeeps = Mine::kRows <= kMostKept && !kShortOfRegisters;
-  Walk<Layout::kRowBytes / sizeof(T)> walk;
-  Shared<Reach> table;
-  Reach reaches[Mine::kRows];
+  using Table = RowTable<kVolume, Layout::kRows>;
+  Walk<kVolume, Layout::kRowBytes / sizeof(T)> walk;
+  Table table;
+  Row reaches[Mine::kRows];
 
-  TR_DEVICE WindowLoader(const Gather& gather, const Taps& x, Shared<Reach> rows)
-      : walk(gather, x, Mine::element()), table(rows) {
+  TR_DEVICE WindowLoader(const Gather& gather, const Phase& taps, Table rows)
+      : walk(gather, taps, Mine::element()), table(rows) {
     if (kKeeps) read_table();
   }
 
@@ -115,14 +130,14 @@ struct WindowLoader {
 #pragma unroll
     for (int i = 0; i < Mine::kRows; ++i) {
       if (kShortOfRegisters) reaches[i] = table.load(Mine::row() + i * Mine::kRowStep);
-      Unit::copy(base + Mine::offset(i), gather.address(reaches[i], tap),
-                 Gather::inside(reaches[i], tap));
+      Unit::copy(base + Mine::offset(i), gather.address<kVolume>(reaches[i], tap),
+                 Gather::inside<kVolume>(reaches[i], tap));
     }
     walk.advance(gather);
   }
 };
 
-// Weights as [group][out channel][tap y][tap x][in channel]. A copy may pad both counts.
+// Weights as [group][out channel][tap z][tap y][tap x][in channel]. A copy may pad both counts.
 struct Filters {
   uintptr_t data;
   int outputs, inputs;  // Of one group.
@@ -137,8 +152,7 @@ struct FilterLoader {
   uintptr_t address;
   int rows, elements;
 
-  TR_DEVICE FilterLoader(const Gather&, const Filters& filters, const Taps&, const Taps&, int group,
-                         int column)
+  TR_DEVICE FilterLoader(const Gather&, const Filters& filters, const Phase&, int group, int column)
       : rows(filters.outputs - column - Mine::row()), elements(filters.depth - Mine::element()) {
     const int64_t filter = group * filters.outputs + column + Mine::row();
     address = filters.data + (filter * filters.depth + Mine::element()) * sizeof(T);
@@ -153,21 +167,19 @@ struct FilterLoader {
 
 // The right operand of the input gradient, from the same weights: each (tap, output channel) is a
 // row of input channels, and the phase's taps run backwards.
-template <class Layout, class Unit, int kThreads>
+template <bool kVolume, class Layout, class Unit, int kThreads>
 struct ReversedFilterLoader {
   using T = typename Unit::Element;
   using Mine = Share<Layout, Unit, kThreads>;
   static_assert(Unit::kElements % Mine::kRows == 0, "a thread's rows must belong to one tap");
-  Walk<Layout::kRows> walk;
+  Walk<kVolume, Layout::kRows> walk;
   uintptr_t first_tap;
-  int taps_y, elements;
+  int elements;
 
-  TR_DEVICE ReversedFilterLoader(const Gather& gather, const Filters& filters, const Taps& y,
-                                 const Taps& x, int group, int column)
-      : walk(gather, x, Mine::row()),
-        taps_y(x.count == 0 ? 0 : y.count),
-        elements(filters.inputs - column - Mine::element()) {
-    const int within = (y.first * gather.x.window.kernel + x.first) * filters.inputs + column;
+  TR_DEVICE ReversedFilterLoader(const Gather& gather, const Filters& filters, const Phase& taps,
+                                 int group, int column)
+      : walk(gather, taps, Mine::row()), elements(filters.inputs - column - Mine::element()) {
+    const int within = walk.first_tap(gather, taps) * filters.inputs + column;
     const int64_t filter = int64_t{group} * filters.outputs;
     first_tap = filters.data + (filter * filters.depth + within + Mine::element()) * sizeof(T);
   }
@@ -177,7 +189,7 @@ struct ReversedFilterLoader {
     const uint32_t elements_back = walk.taps_from_first(gather) * filters.inputs;
     const uint64_t element = uint64_t{filter} * filters.depth - elements_back;
     Mine::copy(base, first_tap + element * sizeof(T), int64_t{filters.depth} * sizeof(T),
-               walk.cursor.y < taps_y ? Mine::kRows : 0, elements);
+               walk.has_tap() ? Mine::kRows : 0, elements);
     walk.advance(gather);
   }
 };
@@ -206,26 +218,25 @@ struct ElementFilterLoader {
                     : Layout::offset(place() + i, column * kSize);
   }
 
-  Walk<kDepth> walk;
+  Walk<false, kDepth> walk;
   uintptr_t first_tap;
-  int taps_y, columns, stage = 0;
+  int columns, stage = 0;
   uint32_t held[kDeep][kWide] = {};
 
-  TR_DEVICE ElementFilterLoader(const Gather& gather, const Filters& filters, const Taps& y,
-                                const Taps& x, int group, int column)
-      : walk(gather, x, place()),
-        taps_y(x.count == 0 ? 0 : y.count),
+  TR_DEVICE ElementFilterLoader(const Gather& gather, const Filters& filters, const Phase& taps,
+                                int group, int column)
+      : walk(gather, taps, place()),
         columns((kForward ? filters.outputs : filters.inputs) - column - lane()) {
     const int64_t filter = group * filters.outputs + (kForward ? column + lane() : 0);
-    const int within = (y.first * gather.x.window.kernel + x.first) * filters.inputs +
-                       (kForward ? 0 : column + lane());
+    const int within =
+        walk.first_tap(gather, taps) * filters.inputs + (kForward ? 0 : column + lane());
     first_tap = filters.data + (filter * filters.depth + within) * kSize;
   }
 
   TR_DEVICE void fetch(const Gather& gather, const Filters& filters, int base) {
     const int channel = walk.cursor.channel;
     const int channels =
-        walk.cursor.y < taps_y ? (kForward ? filters.inputs : filters.outputs) - channel : 0;
+        walk.has_tap() ? (kForward ? filters.inputs : filters.outputs) - channel : 0;
     const uint64_t depth = filters.depth;
     const uint32_t taps = walk.taps_from_first(gather) * filters.inputs;
     const uintptr_t first =

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int tap = inputs.quotient(within), in = within - tap * inputs.divisor;
   const int y = width.quotient(tap), x = tap - y * width.divisor;
   if (in * layer.groups >= layer.in_channels) return;
-  store_global(static_cast<T*>(p.weight_grad) + weight_index(layer, out, in, y, x), T(total));
+  store_global(static_cast<T*>(p.weight_grad) + line_weight_index(layer, out, in, y, x), T(total));
 }
 
 template <class T>

@@ -1,5 +1,6 @@
 // Brings operands into the form that asynchronous copies can move.
 #include <numeric>
+#include <span>
 
 #include "cuda/conv/passes.h"
 
@@ -43,7 +44,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int tap = within / filters.inputs, in = within % filters.inputs;
   const int outputs = layer.out_channels / layer.groups;
   copy_padded(to + index, from,
-              weight_index(layer, group * outputs + out, in, tap / width, tap % width),
+              line_weight_index(layer, group * outputs + out, in, tap / width, tap % width),
               layer.stride_in, out < outputs ? layer.in_channels / layer.groups - in : 0);
 }
 
@@ -71,6 +72,7 @@ bool is_channels_last(const ConvLayer& layer) {
   const int64_t inputs = layer.in_channels / layer.groups, width = layer.window.x.kernel;
   return (inputs == 1 || layer.stride_in == 1) && (width == 1 || layer.stride_x == inputs) &&
          (layer.window.y.kernel == 1 || layer.stride_y == width * inputs) &&
+         (layer.window.z.kernel == 1 || layer.stride_z == layer.window.y.kernel * width * inputs) &&
          (layer.out_channels == 1 || layer.stride_out == tap_count(layer) * inputs);
 }
 
@@ -140,18 +142,24 @@ Gather make_gather(Context& context, const ConvLayer& layer, bool input_grad, co
   gather.source = input_grad ? layer.target : layer.source;
   gather.cells = input_grad ? layer.source : layer.target;
   gather.destination = gather.cells.images;
-  int tallest = 1, widest = 1;
-  if (input_grad && (window.y.stride > 1 || window.x.stride > 1)) {
-    gather.cells = make_cells(context, layer.source, [&](int height, int width) {
-      tallest = std::max(tallest, height);
-      widest = std::max(widest, width);
+  int deepest = 1, tallest = 1, widest = 1;
+  if (input_grad && std::max({window.z.stride, window.y.stride, window.x.stride}) > 1) {
+    for (const Image& image : std::span(layer.source.host, layer.source.count)) {
+      deepest = std::max(deepest, image.depth());
+      tallest = std::max(tallest, image.height);
+      widest = std::max(widest, image.width);
+    }
+    const auto resize = [&](int height, int width) {
       return std::pair(ceil_div(height, window.y.stride), ceil_div(width, window.x.stride));
-    });
+    };
+    gather.cells = make_cells(context, layer.source, resize, window.z.stride);
   }
+  gather.z = make_axis(window.z, input_grad, deepest);
   gather.y = make_axis(window.y, input_grad, tallest);
   gather.x = make_axis(window.x, input_grad, widest);
-  check(int64_t{gather.y.phases} * gather.x.phases <= kMaxGridX, "torchragged: a stride of ",
-        window.y.stride, "x", window.x.stride, " is too large for the CUDA kernels");
+  check(int64_t{gather.y.phases} * gather.x.phases <= kMaxGridX / gather.z.phases,
+        "torchragged: a stride of ", window.y.stride, "x", window.x.stride,
+        " is too large for the CUDA kernels");
   const Pixels pixels = align_pixels(context, layer, source, gather.source.pixels,
                                      input_grad ? layer.out_channels : layer.in_channels, unit);
   gather.pitch = pixels.channels * layer.groups * element_bytes(layer.dtype);

@@ -24,16 +24,24 @@ struct Pass {
 };
 
 TR_HD int tap_count(const ConvLayer& layer) {
-  return layer.window.y.kernel * layer.window.x.kernel;
+  return layer.window.z.kernel * layer.window.y.kernel * layer.window.x.kernel;
 }
 
 TR_HD int64_t weight_index(const ConvLayer& layer, int out, int in, int y, int x) {
   return out * layer.stride_out + in * layer.stride_in + y * layer.stride_y + x * layer.stride_x;
 }
 
+// The same for a line of the kernel, counted through all of its slices.
+TR_HD int64_t line_weight_index(const ConvLayer& layer, int out, int in, int line, int x) {
+  const int z = layer.volumes ? line / layer.window.y.kernel : 0;
+  return weight_index(layer, out, in, line - z * layer.window.y.kernel, x) + z * layer.stride_z;
+}
+
 void run_forward_gemm(Context& context, const Pass& pass);
 void run_input_grad_gemm(Context& context, const Pass& pass);
 void run_weight_grad_gemm(Context& context, const ConvWeightGrad& p);
+void run_volume_gemm(Context& context, const Pass& pass);
+void run_volume_gemm(Context& context, const ConvWeightGrad& p);
 void run_direct(Context& context, const Pass& pass);
 void run_direct(Context& context, const ConvWeightGrad& p);
 
@@ -60,16 +68,18 @@ Filters align_filters(Context& context, const Pass& pass, int unit);
 Gather make_gather(Context& context, const ConvLayer& layer, bool input_grad, const void* source,
                    int unit);
 
-// The geometry of images of cells, where `resize` turns {height, width} in pixels into cells. It
-// has no host table.
+// The geometry of images of cells, where `resize` turns {height, width} in pixels into cells. A
+// volume has a slice of cells for each `slices` of its own. It has no host table.
 template <class Resize>
-Geometry make_cells(Context& context, const Geometry& pixels, const Resize& resize) {
+Geometry make_cells(Context& context, const Geometry& pixels, const Resize& resize,
+                    int slices = 1) {
   std::vector<Image> table(pixels.count + 1);
   int offset = 0;
   for (int index = 0; index < pixels.count; ++index) {
     const auto [height, width] = resize(pixels.host[index].height, pixels.host[index].width);
-    table[index] = {height, width, offset, height * width};
-    offset += height * width;
+    const int cells = ceil_div(pixels.host[index].depth(), slices) * height * width;
+    table[index] = {height, width, offset, cells};
+    offset += cells;
   }
   table.back().offset = offset;
   return {context.upload(table.data(), pixels.count + 1), nullptr, pixels.count, offset};

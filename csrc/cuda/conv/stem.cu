@@ -36,8 +36,9 @@ bool try_stem(Context& context, const Pass& pass) {
 bool try_stem(Context& context, const ConvWeightGrad& p) {
   // A 7x7 stem has 196 columns and a 3x3 one 36.
   using Choices = Tiles<Tiling<64, 128, 64, 32, 64, 4, 2>, Tiling<32, 64, 64, 16, 32, 4, 4>>;
-  return with_stem_cores(
-      p.layer, [&]<class Cores>(Cores) { run_weight_gemm<true, Cores>(context, p, Choices{}); });
+  return with_stem_cores(p.layer, [&]<class Cores>(Cores) {
+    run_weight_gemm<Input::kStem, Cores>(context, p, Choices{});
+  });
 }
 
 }  // namespace torchragged::conv

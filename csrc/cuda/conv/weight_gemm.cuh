@@ -18,23 +18,24 @@ struct WeightGemm {
 
 // The right operand: fixed taps, moving pixels. Every few steps each thread works out one of the
 // coming pixels' windows, into one half of a ring that the main loop's barriers then publish.
-template <class Layout, class Unit, class Tile>
+template <bool kVolume, class Layout, class Unit, class Tile>
 struct PixelLoader {
   using Mine = Share<Layout, Unit, Tile::kThreads>;
   static constexpr int kHalf = Tile::kThreads, kDepth = Layout::kRows;
   static_assert(kHalf / kDepth >= Tile::kStages - 1, "no barrier separates the first steps");
-  Shared<Reach> ring;
+  RowTable<kVolume, 2 * kHalf> ring;
   int first, end;
   int done = 0, image = 0;
   Tap taps[Layout::kPanels];
 
   TR_DEVICE PixelLoader(const Gather& gather, Shared<Reach> table, int group, int column,
                         int first_pixel, int end_pixel)
-      : ring(table), first(first_pixel), end(end_pixel) {
+      : ring{table}, first(first_pixel), end(end_pixel) {
 #pragma unroll
     for (int panel = 0; panel < Layout::kPanels; ++panel) {
       const int index = column + panel * Mine::kPanelElements + Mine::element();
-      const Cursor cursor = Cursor::at(index, gather.x.window.kernel, gather.channels);
+      const Cursor cursor = Cursor::at<kVolume>(index, gather.y.window.kernel,
+                                                gather.x.window.kernel, gather.channels);
       taps[panel] = gather.tap<typename Unit::Element>(cursor, group);
     }
     refill(gather);
@@ -43,10 +44,10 @@ struct PixelLoader {
 
   TR_DEVICE void refill(const Gather& gather) {
     const int pixel = first + done + threadIdx.x;
-    Reach reach = Reach::none();
+    Row reach = Row::none();
     if (pixel < end) {
       image = seek(gather.cells, image, pixel);
-      reach = gather.reach<false>(image, pixel, gather.y.taps<false>(0), gather.x.taps<false>(0));
+      reach = gather.reach<kVolume, false>(image, pixel, gather.phase<kVolume, false>(0));
     }
     ring.store((done & kHalf) + threadIdx.x, reach);
   }
@@ -54,11 +55,11 @@ struct PixelLoader {
   TR_DEVICE void fetch(const Gather& gather, int base) {
 #pragma unroll
     for (int i = 0; i < Mine::kRows; ++i) {
-      const Reach reach = ring.load((done & (2 * kHalf - 1)) + Mine::row() + i);
+      const Row reach = ring.load((done & (2 * kHalf - 1)) + Mine::row() + i);
 #pragma unroll
       for (int panel = 0; panel < Layout::kPanels; ++panel) {
-        Unit::copy(base + Mine::offset(i, panel), gather.address(reach, taps[panel]),
-                   Gather::inside(reach, taps[panel]));
+        Unit::copy(base + Mine::offset(i, panel), gather.address<kVolume>(reach, taps[panel]),
+                   Gather::inside<kVolume>(reach, taps[panel]));
       }
     }
     done += kDepth;
@@ -70,7 +71,9 @@ struct PixelLoader {
   }
 };
 
-template <bool kStem, class Cores, class Tile>
+enum class Input { kImages, kStem, kVolumes };
+
+template <Input kInput, class Cores, class Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
     weight_gemm(const __grid_constant__ WeightGemm p) {
   using T = typename Cores::Element;
@@ -87,8 +90,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
   const int first = blockIdx.y * p.split_pixels;
   const int pixels = min(p.split_pixels, p.gather.cells.pixels - first);
 
-  PixelLoader<Right, Unit<T, kStem>, Tile> right(p.gather, {Tile::kStages * Tile::kStageBytes},
-                                                 group, first_column, first, first + pixels);
+  PixelLoader<kInput == Input::kVolumes, Right, Unit<T, kInput == Input::kStem>, Tile> right(
+      p.gather, {Tile::kStages * Tile::kStageBytes}, group, first_column, first, first + pixels);
   const int64_t pitch = int64_t{p.groups} * p.output_grad.channels * sizeof(T);
   const int channel = first_row + Mine::element();
   uintptr_t left = p.output_grad.data + (first + Mine::row()) * pitch +
@@ -128,13 +131,14 @@ inline int choose_splits(int64_t tiles, int64_t slots, int64_t pixels) {
   return static_cast<int>(best);
 }
 
-template <bool kStem, class Cores, class Choices>
+template <Input kInput, class Cores, class Choices>
 void run_weight_gemm(Context& context, const ConvWeightGrad& grad, Choices choices) {
   using T = typename Cores::Element;
   const ConvLayer& layer = grad.layer;
   const int pixels = layer.target.pixels;
   WeightGemm p{};
-  p.gather = make_gather(context, layer, false, grad.input, Unit<T, kStem>::kElements);
+  p.gather =
+      make_gather(context, layer, false, grad.input, Unit<T, kInput == Input::kStem>::kElements);
   p.output_grad =
       align_pixels(context, layer, grad.output_grad, pixels, layer.out_channels, kPackSize<T>);
   p.rows = layer.out_channels / layer.groups;
@@ -144,7 +148,8 @@ void run_weight_gemm(Context& context, const ConvWeightGrad& grad, Choices choic
   const Card card = current_card(context);
   const Product whole{p.rows, p.columns, pixels, p.groups};
   const auto shared_bytes = []<class Tile>(Tile) {
-    return Tile::kStages * Tile::kStageBytes + 2 * Tile::kThreads * int{sizeof(Reach)};
+    return Tile::kStages * Tile::kStageBytes +
+           RowTable<kInput == Input::kVolumes, 2 * Tile::kThreads>::kBytes;
   };
   const auto splits_for = [&](const Candidate& tile) {
     return choose_splits(whole.blocks(tile), int64_t{card.multiprocessors} * tile.resident, pixels);
@@ -161,7 +166,7 @@ void run_weight_gemm(Context& context, const ConvWeightGrad& grad, Choices choic
         const int splits = (pixels - 1) / p.split_pixels + 1;
         p.partials =
             context.scratch<Accumulator<T>>(int64_t{splits} * layer.out_channels * p.columns);
-        launch<weight_gemm<kStem, Cores, Tile>>(
+        launch<weight_gemm<kInput, Cores, Tile>>(
             context, {{whole.blocks(tile), splits}, Tile::kThreads, tile.shared_bytes}, p);
         merge_weight_grad(context, grad, p.partials, splits, p.gather.channels.divisor);
       });

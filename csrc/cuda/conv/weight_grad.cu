@@ -9,7 +9,9 @@ void run_weight_grad_gemm(Context& context, const ConvWeightGrad& p) {
   using Tile64x64 = Tiling<64, 64, 64, 32, 32, 4, 3>;
   using Tile32x128 = Tiling<32, 128, 64, 32, 32, 4, 3>;
   dispatch_cores(p.layer.dtype, p.layer.allow_tf32, [&]<class Cores>(Cores) {
-    const auto run = [&](auto choices) { run_weight_gemm<false, Cores>(context, p, choices); };
+    const auto run = [&](auto choices) {
+      run_weight_gemm<Input::kImages, Cores>(context, p, choices);
+    };
     if constexpr (sizeof(typename Cores::Element) == 2) {
       run(Tiles<Tile128x128, Tile64x192, Tile64x64, Tile32x128>{});
     } else if constexpr (std::is_same_v<Cores, TensorCores<float>>) {

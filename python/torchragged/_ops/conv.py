@@ -1,10 +1,11 @@
 """The three convolution passes. Each one's derivatives are the other two, to any order.
 
-`window` is kernel size, stride, dilation, padding before and padding after, for y and then for x.
+`window` is kernel size, stride, dilation, padding before and padding after, for (z,) y and x.
 `sizes` always belongs to the convolution's input and `out_sizes` to its output.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,17 +15,31 @@ from torchragged._ops.activation import ACTIVATIONS
 from torchragged._ops.registration import Gradients, Saved, register
 
 
+class Passes(NamedTuple):
+    forward: Callable[..., Tensor]
+    input_grad: Callable[..., Tensor]
+    weight_grad: Callable[..., Tensor]
+    # For inference only: the gradient would need the feature map that it exists to avoid.
+    avg_pool: Callable[..., Tensor]
+
+
+def passes_for(window: Any) -> Passes:
+    return _IMAGES if len(window) == 10 else _VOLUMES
+
+
 def _input_grad(ctx: Any, grad: Tensor, weight: Tensor, sizes: Saved, pixels: int) -> Tensor:
-    return conv2d_input_grad(grad, weight, None, *sizes, pixels, ctx.window, ctx.groups, ctx.tf32)
+    op = passes_for(ctx.window).input_grad
+    return op(grad, weight, None, *sizes, pixels, ctx.window, ctx.groups, ctx.tf32)
 
 
 def _weight_grad(ctx: Any, input: Tensor, grad: Tensor, sizes: Saved, weight: Tensor) -> Tensor:
-    channels_last = not weight.is_contiguous()
-    return conv2d_weight_grad(input, grad, *sizes, ctx.window, ctx.groups, channels_last, ctx.tf32)
+    op, channels_last = passes_for(ctx.window).weight_grad, not weight.is_contiguous()
+    return op(input, grad, *sizes, ctx.window, ctx.groups, channels_last, ctx.tf32)
 
 
 def _linear(ctx: Any, operands: Saved, sizes: Saved, pixels: int) -> Tensor:
-    return conv2d(*operands, *sizes, pixels, ctx.window, ctx.groups, 0, ctx.tf32)
+    op = passes_for(ctx.window).forward
+    return op(*operands, *sizes, pixels, ctx.window, ctx.groups, 0, ctx.tf32)
 
 
 def _fake_forward(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -81,8 +96,9 @@ def _input_grad_backward(ctx: Any, saved: Saved, grad: Tensor) -> Gradients:
 
 def _fake_weight_grad(input: Tensor, output_grad: Tensor, *rest: Any) -> Tensor:
     _sizes, _out_sizes, window, groups, channels_last, _ = rest
-    shape = output_grad.shape[1], input.shape[1] // groups, window[0], window[5]
-    layout = torch.channels_last if channels_last else torch.contiguous_format
+    shape = output_grad.shape[1], input.shape[1] // groups, *window[::5]
+    last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    layout = last if channels_last else torch.contiguous_format
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
 
 
@@ -105,13 +121,17 @@ def _fake_avg_pool(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     return input.new_empty(sizes.shape[0], weight.shape[0])
 
 
-conv2d = register("conv2d", _fake_forward, _save_forward, _forward_backward)
-conv2d_input_grad = register(
-    "conv2d_input_grad", _fake_input_grad, _save_input_grad, _input_grad_backward
-)
-conv2d_weight_grad = register(
-    "conv2d_weight_grad", _fake_weight_grad, _save_weight_grad, _weight_grad_backward
-)
-# For inference only: the gradient would need the feature map that it exists to avoid.
-conv2d_avg_pool = register("conv2d_avg_pool", _fake_avg_pool)
+def _register(name: str) -> Passes:
+    return Passes(
+        register(name, _fake_forward, _save_forward, _forward_backward),
+        register(f"{name}_input_grad", _fake_input_grad, _save_input_grad, _input_grad_backward),
+        register(
+            f"{name}_weight_grad", _fake_weight_grad, _save_weight_grad, _weight_grad_backward
+        ),
+        register(f"{name}_avg_pool", _fake_avg_pool),
+    )
+
+
+_IMAGES, _VOLUMES = _register("conv2d"), _register("conv3d")
+conv2d, conv2d_input_grad, conv2d_weight_grad, conv2d_avg_pool = _IMAGES
 flops.register_formulas()

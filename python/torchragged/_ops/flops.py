@@ -4,6 +4,7 @@ It counts none of the dense operations that our other ops stand for. Importing i
 importing this package, so the formulas are registered when the user's program imports it.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -23,17 +24,18 @@ Shape = Sequence[int]
 
 def _forward(input: Shape, weight: Shape, *rest: Any, out_shape: Shape) -> int:
     _bias, _residual, _sizes, _out_sizes, out_pixels, *_ = rest
-    return 2 * out_pixels * weight[0] * weight[1] * weight[2] * weight[3]
+    return 2 * out_pixels * math.prod(weight)
 
 
 def _input_grad(output_grad: Shape, weight: Shape, *rest: Any, out_shape: Shape) -> int:
-    return 2 * output_grad[0] * weight[0] * weight[1] * weight[2] * weight[3]
+    return 2 * output_grad[0] * math.prod(weight)
 
 
 def _weight_grad(input: Shape, output_grad: Shape, *rest: Any, out_shape: Shape) -> int:
     """By torch's own formula, on images of one row, as its count ignores groups."""
     dense = sys.modules[_COUNTER].flop_registry[torch.ops.aten.convolution_backward]
-    images = [(1, channels, 1, pixels) for pixels, channels in (output_grad, input)]
+    flat = (1,) * (len(out_shape) - 3)
+    images = [(1, channels, *flat, pixels) for pixels, channels in (output_grad, input)]
     _sizes, _out_sizes, _window, groups, *_ = rest
     unread, transposed, wanted = None, False, (False, True, False)
     settings = unread, unread, unread, unread, transposed, unread, groups, wanted
@@ -66,9 +68,10 @@ def _attention_grad(*args: Any, out_val: Any) -> int:
 
 def _register(counter: ModuleType) -> None:
     ops = torch.ops.torchragged
-    counter.register_flop_formula([ops.conv2d, ops.conv2d_avg_pool])(_forward)
-    counter.register_flop_formula(ops.conv2d_input_grad)(_input_grad)
-    counter.register_flop_formula(ops.conv2d_weight_grad)(_weight_grad)
+    forward = [ops.conv2d, ops.conv2d_avg_pool, ops.conv3d, ops.conv3d_avg_pool]
+    counter.register_flop_formula(forward)(_forward)
+    counter.register_flop_formula([ops.conv2d_input_grad, ops.conv3d_input_grad])(_input_grad)
+    counter.register_flop_formula([ops.conv2d_weight_grad, ops.conv3d_weight_grad])(_weight_grad)
     counter.register_flop_formula(ops.item_products, get_raw=True)(_products)
     counter.register_flop_formula(ops.attention, get_raw=True)(_attention)
     counter.register_flop_formula(ops.attention_grad, get_raw=True)(_attention_grad)

@@ -1,4 +1,4 @@
-"""Convolution and transposed convolution."""
+"""Convolution and transposed convolution, of signals, images and volumes."""
 
 from typing import Any
 
@@ -7,21 +7,22 @@ from torch import Tensor
 
 from torchragged import _dynamo
 from torchragged._batch import RaggedBatch, wrap
-from torchragged._ops import conv
 from torchragged._ops.activation import ACTIVATIONS
+from torchragged._ops.conv import passes_for
 from torchragged._ops.reduce import global_avg_pool
 from torchragged._overrides import autocast
-from torchragged._overrides.arguments import dense, nchw, pair, stacks
+from torchragged._overrides.arguments import dense, nchw, per_side, stacks
 from torchragged._overrides.registry import Function, override
 from torchragged._overrides.windows import dense_on_windows
 from torchragged._packed import Packed, as_matrix, region
 from torchragged._shape.dim import has_dim, refuse_one_number, table
 from torchragged._shape.geometry import Geometry, window_rule
-from torchragged._shape.shape import IMAGES
+from torchragged._shape.shape import spatial_shape
 from torchragged._shape.tables import check_equal
-from torchragged._subclass import plain
+from torchragged._subclass import name_of, plain
 
 Axis = tuple[int, int, int, int, int]  # Kernel, stride, dilation, padding before and after.
+_ONE_ROW: Axis = (1, 1, 1, 0, 0)
 
 
 @_dynamo.constant_while_tracing
@@ -29,31 +30,42 @@ def _cudnn_may_use_tf32() -> bool:
     return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
-def _axis(kernel: int, stride: int, dilation: int, padding: int | str) -> Axis:
+def _axis(what: str, kernel: int, stride: int, dilation: int, padding: int | str) -> Axis:
     if stride < 1 or dilation < 1:
-        raise RuntimeError("conv2d: stride and dilation must be positive")
+        raise RuntimeError(f"{what}: stride and dilation must be positive")
     if padding == "same":
         if stride != 1:
-            raise RuntimeError("conv2d: padding='same' needs a stride of 1")
+            raise RuntimeError(f"{what}: padding='same' needs a stride of 1")
         total = dilation * (kernel - 1)
         return kernel, stride, dilation, total // 2, total - total // 2
     if padding == "valid":
         padding = 0
     if isinstance(padding, str) or padding < 0:
-        raise RuntimeError(f"conv2d: padding must be 'same', 'valid' or >= 0, not {padding!r}")
+        raise RuntimeError(f"{what}: padding must be 'same', 'valid' or >= 0, not {padding!r}")
     return kernel, stride, dilation, padding, padding
 
 
-def _axes(weight: Tensor, stride: Any, padding: Any, dilation: Any) -> tuple[Axis, Axis]:
-    if dense(weight, "conv2d").dim() != 4:
-        raise RuntimeError(f"conv2d: weight must have 4 dimensions, not {weight.dim()}")
-    strides, paddings, dilations = pair(stride), pair(padding), pair(dilation)
+def _axes(what: str, sides: int, weight: Tensor, *settings: Any) -> list[Axis]:
+    """From the stride, dilation and padding."""
+    if dense(weight, what).dim() != 2 + sides:
+        raise RuntimeError(f"{what}: weight must have {2 + sides} dimensions, not {weight.dim()}")
+    strides, dilations, paddings = [per_side(setting, sides) for setting in settings]
     if has_dim((*strides, *paddings, *dilations)):
         refuse_one_number("a convolution's stride, dilation or padding (F.pad takes one per image)")
-    return (
-        _axis(weight.shape[2], strides[0], dilations[0], paddings[0]),
-        _axis(weight.shape[3], strides[1], dilations[1], paddings[1]),
-    )
+    return [_axis(what, *own) for own in zip(weight.shape[2:], strides, dilations, paddings)]
+
+
+def _window(axes: list[Axis]) -> tuple[int, ...]:
+    """As the ops take it. To them a signal is an image of one row, here and in the next two."""
+    return sum(axes, _ONE_ROW if len(axes) == 1 else ())
+
+
+def _sizes(geometry: Geometry) -> Tensor:
+    return geometry.lines().sizes if len(geometry.ones) == 1 else geometry.sizes
+
+
+def _filters(weight: Tensor) -> Tensor:
+    return weight.unsqueeze(2) if weight.dim() == 3 else weight
 
 
 def _output_rule(axis: Axis) -> tuple[int, int, int]:
@@ -63,7 +75,8 @@ def _output_rule(axis: Axis) -> tuple[int, int, int]:
 
 def fits_epilogue(residual: Any, input: RaggedBatch, weight: Tensor) -> bool:
     """Whether adding it needs neither broadcasting nor a wider dtype than the convolution's."""
-    if not isinstance(residual, RaggedBatch) or residual._shape.axes != IMAGES.axes:
+    usual = spatial_shape(1, weight.dim() - 2)
+    if not isinstance(residual, RaggedBatch) or residual._shape.axes != usual.axes:
         return False
     values = plain(residual)
     dtype = autocast.convolution_dtype(plain(input))
@@ -71,15 +84,15 @@ def fits_epilogue(residual: Any, input: RaggedBatch, weight: Tensor) -> bool:
 
 
 def _side_by_side(
-    images: Packed, weight: Tensor, bias: Tensor | None, groups: int
+    images: Packed, weight: Tensor, bias: Tensor | None, groups: int, what: str
 ) -> tuple[Tensor, Tensor, Tensor | None, int]:
     """Where each item is several images, as in [N * C, 1, H, W], each is a group of channels."""
-    values, bias = images.values, dense(bias, "conv2d")
+    values, weight, bias = images.values, _filters(weight), dense(bias, what)
     if values.dim() == 2:
         return values, weight, bias, groups
     many = values.shape[1]
     bias = None if bias is None else bias.repeat(many)
-    return as_matrix(values), weight.repeat(many, 1, 1, 1), bias, groups * many
+    return as_matrix(values), torch.cat([weight] * many), bias, groups * many
 
 
 def _output(matrix: Tensor, images: Packed, target: Geometry) -> RaggedBatch:
@@ -89,6 +102,7 @@ def _output(matrix: Tensor, images: Packed, target: Geometry) -> RaggedBatch:
 
 
 def convolve(
+    sides: int,
     input: RaggedBatch,
     weight: Tensor,
     bias: Tensor | None,
@@ -102,36 +116,42 @@ def convolve(
     pooled: bool = False,
 ) -> Tensor:
     """With `pooled`, the mean of each image's output, as [N, C]."""
-    images = stacks(input, "conv2d")
-    source, (y, x) = images.geometry, _axes(weight, stride, padding, dilation)
-    values, weight, bias, groups = _side_by_side(images, weight, bias, groups)
-    target = source.affine("conv2d with this kernel", _output_rule(y), _output_rule(x))
+    what = f"conv{sides}d"
+    images = stacks(input, what, sides)
+    source, axes = images.geometry, _axes(what, sides, weight, stride, dilation, padding)
+    values, weight, bias, groups = _side_by_side(images, weight, bias, groups, what)
+    target = source.affine(f"{what} with this kernel", *[_output_rule(axis) for axis in axes])
     summand = None
     if residual is not None:
-        summand = nchw(residual, "conv2d's residual").values
-        target.check_same(residual._geometry, "conv2d's residual")
+        summand = nchw(residual, f"{what}'s residual", sides).values
+        target.check_same(residual._geometry, f"{what}'s residual")
     operands = autocast.for_convolution(values, weight, bias, summand)
-    layer = source.sizes, target.sizes, target.pixels, y + x, groups
+    window = _window(axes)
+    ops, layer = passes_for(window), (_sizes(source), _sizes(target), target.pixels, window, groups)
     tf32 = values.is_cuda and _cudnn_may_use_tf32()
     if pooled and not _needs_gradient(operands):
-        return conv.conv2d_avg_pool(*operands, *layer, activation, tf32)
+        return ops.avg_pool(*operands, *layer, activation, tf32)
     if ACTIVATIONS[activation].needs_input and _needs_gradient(operands):
         # Backward needs the activation's input, and storing it is cheaper than convolving again.
-        output = ACTIVATIONS[activation].function(conv.conv2d(*operands, *layer, 0, tf32))
+        output = ACTIVATIONS[activation].function(ops.forward(*operands, *layer, 0, tf32))
     else:
-        output = conv.conv2d(*operands, *layer, activation, tf32)
-    return (
-        global_avg_pool(output, None, target.sizes) if pooled else _output(output, images, target)
-    )
+        output = ops.forward(*operands, *layer, activation, tf32)
+    if pooled:
+        return global_avg_pool(output, None, target.lines().sizes)
+    return _output(output, images, target)
+
+
+def _sides_of(func: Function) -> int:
+    return int(name_of(func)[-2])
 
 
 def _needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-@override(torch.conv2d)
+@override(torch.conv1d, torch.conv2d, torch.conv3d)
 @dense_on_windows
-def conv2d(
+def conv(
     func: Function,
     input: Any,
     weight: Tensor,
@@ -141,30 +161,30 @@ def conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    return convolve(input, weight, bias, stride, padding, dilation, groups)
+    return convolve(_sides_of(func), input, weight, bias, stride, padding, dilation, groups)
 
 
-def _transposed(axis: Axis, extra: int) -> tuple[Axis, tuple[int, int, int]]:
+def _transposed(what: str, axis: Axis, extra: int) -> tuple[Axis, tuple[int, int, int]]:
     """The convolution whose input gradient this is, and the rule for that input's side."""
     kernel, stride, dilation, before, after = axis
     if not 0 <= extra < max(stride, dilation):
-        raise RuntimeError("conv_transpose2d: output_padding must be below stride or dilation")
+        raise RuntimeError(f"{what}: output_padding must be below stride or dilation")
     growth = dilation * (kernel - 1) + 1 - stride - before - after + extra
     return (kernel, stride, dilation, before, after - extra), (stride, growth, 1)
 
 
-def _trim(batch: RaggedBatch, amounts: Tensor, most: list[int]) -> Tensor:
-    what, source = "conv_transpose2d", batch._geometry
+def _trim(what: str, batch: RaggedBatch, amounts: Tensor, most: list[int]) -> Tensor:
+    source = batch._geometry
     allowed = amounts.clamp(min=0).minimum(table(most, source.count, what))
     check_equal(amounts, allowed, f"{what} needs output_padding below stride or dilation")
     target = Geometry.of(source.sizes - amounts, what)
     packed = Packed(plain(batch), source, batch._shape)
-    return wrap(*region(packed, torch.zeros_like(amounts), target, (1, 1)).unlinked())
+    return wrap(*region(packed, torch.zeros_like(amounts), target, [1] * len(most)).unlinked())
 
 
-@override(torch.conv_transpose2d)
+@override(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
 @dense_on_windows
-def conv_transpose2d(
+def conv_transpose(
     func: Function,
     input: Any,
     weight: Tensor,
@@ -175,18 +195,20 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Tensor:
-    what = "conv_transpose2d"
-    images = stacks(input, what)
-    source = images.geometry
-    axes, extra = _axes(weight, stride, padding, dilation), pair(output_padding)
+    what, sides = name_of(func), _sides_of(func)
+    images = stacks(input, what, sides)
+    source, extra = images.geometry, per_side(output_padding, sides)
+    axes = _axes(what, sides, weight, stride, dilation, padding)
     if has_dim(extra):  # From `output_size=skip.shape`: pad every image fully, then trim each.
         most = [max(axis[1], axis[2]) - 1 for axis in axes]
-        full = conv_transpose2d(func, input, weight, bias, stride, padding, most, groups, dilation)
-        return _trim(full, table(most, source.count, what) - table(extra, source.count, what), most)
-    (y, rule_y), (x, rule_x) = _transposed(axes[0], extra[0]), _transposed(axes[1], extra[1])
-    target = source.affine(what, rule_y, rule_x)
-    values, weight, bias, groups = _side_by_side(images, weight, bias, groups)
+        full = conv_transpose(func, input, weight, bias, stride, padding, most, groups, dilation)
+        surplus = table(most, source.count, what) - table(extra, source.count, what)
+        return _trim(what, full, surplus, most)
+    turned = [_transposed(what, *own) for own in zip(axes, extra)]
+    target = source.affine(what, *[rule for _, rule in turned])
+    window = _window([axis for axis, _ in turned])
+    values, weight, bias, groups = _side_by_side(images, weight, bias, groups, what)
     operands = autocast.for_convolution(values, weight, bias)
     tf32 = values.is_cuda and _cudnn_may_use_tf32()
-    layer = target.sizes, source.sizes, target.pixels, y + x, groups
-    return _output(conv.conv2d_input_grad(*operands, *layer, tf32), images, target)
+    layer = _sizes(target), _sizes(source), target.pixels, window, groups
+    return _output(passes_for(window).input_grad(*operands, *layer, tf32), images, target)

@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchragged._batch import RaggedBatch, contents, result_of, wrap
-from torchragged._overrides import conv, pool
-from torchragged._overrides.arguments import along_channel, batch_of, dense, refuse
+from torchragged._overrides import pool
+from torchragged._overrides.arguments import along_channel, batch_of, refuse
 from torchragged._overrides.registry import Function, override
 from torchragged._overrides.views import dropping
-from torchragged._overrides.windows import dense_on_windows
 from torchragged._packed import unsqueeze
 from torchragged._subclass import Handler, name_of, unsupported
 
@@ -55,25 +54,6 @@ def _or_along_channels(handler: Handler) -> Handler:
         return wrap(*packed.like(pooled.view(*values.shape[:-1], pooled.shape[2])))
 
     return either
-
-
-@override(torch.conv1d)
-@dense_on_windows
-def conv1d(
-    func: Function,
-    input: Any,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor:
-    if dense(weight, "conv1d").dim() != 3:
-        raise RuntimeError(f"conv1d: weight must have 3 dimensions, not {weight.dim()}")
-    window = _along_row(stride, 1), _along_row(padding, 0), _along_row(dilation, 1)
-    row = _as_row(input, "conv1d")
-    return _as_tokens(conv.convolve(row, weight.unsqueeze(2), bias, *window, groups))
 
 
 @override(F.avg_pool1d)

@@ -49,7 +49,7 @@ def _conv2d(
         _dynamo.check_traceable()
         with _compat.as_packed():
             if residual is None or fits_epilogue(residual, input, layer[0]):
-                return convolve(input, *layer, residual=residual, activation=code, pooled=pooled)
+                return convolve(2, input, *layer, residual=residual, activation=code, pooled=pooled)
     output = F.conv2d(input, *layer)
     output = ACTIVATIONS[code].function(output if residual is None else output + residual)
     return output.mean((-2, -1)) if pooled else output
