@@ -11,8 +11,7 @@ MARK = "<!-- Written by scripts/list_operations.py from here on. -->\n"
 # Each section, and the files in `_overrides/` whose handlers it lists.
 FAMILIES = {
     "Convolution": "conv",
-    "Pooling": "pool",
-    "Convolution and pooling along tokens": "token_layers",
+    "Pooling": "pool unpool",
     "Normalization": "norm",
     "Resizing, padding and flipping": "resample pad flips",
     "Reductions": "reduce",

@@ -68,7 +68,7 @@ void copy_taps(Context& context, const Mapping& mapping, const AnyElement& fill,
 
 // Each output is the largest of its taps. Unless `indices` is null, it gets that tap's row within
 // its image, or -1 if there are no taps. The order of channels in `indices` is the back end's own,
-// unless there is one output for each image.
+// unless there is one output for each image or the elements have 32 bits or more.
 template <class Map>
 void max_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& map,
               int32_t* indices);

@@ -25,7 +25,7 @@ class ListCache {
   const List& get(int32_t in, int32_t out, bool reusable, const Fill& fill) {
     Entry& entry = entries_[reusable ? (in + 2 * out) % kEntries : 0];
     if (!reusable || entry.in != in || entry.out != out) fill(entry.list);
-    entry.in = in;
+    entry.in = reusable ? in : 0;  // A list that is not may be of one band only.
     entry.out = out;
     return entry.list;
   }
@@ -38,6 +38,9 @@ class ListCache {
     List list;
   } entries_[kEntries];
 };
+
+// Rows are listed so many at a time, since a volume's are too many for the cache.
+constexpr int32_t kBandRows = 1024;
 
 // Makes a Worker(mapping, arguments...) per thread, and calls run(strip, rows, columns) for its
 // strips in order. Worker::Plan extends the list of columns with what `plan(columns)` adds.
@@ -54,17 +57,20 @@ void for_each_strip(Context& context, const Mapping& mapping, const Lister<List>
     for_each_span(mapping.target, begin, end, [&](int32_t image, int32_t first, int32_t last) {
       const Image &source = mapping.source.images[image], &target = mapping.target.images[image];
       const bool reusable = !lister.depends_on_image && target.height + target.width < 256;
-      const List& rows = row_lists.get(source.height, target.height, reusable, [&](List& list) {
-        lister.fill(image, 0, source.height, target.height, list);
-      });
       const Plan& columns = plans.get(source.width, target.width, reusable, [&](Plan& plan) {
-        lister.fill(image, 1, source.width, target.width, plan);
+        lister.fill(image, 1, source.width, target.width, {0, target.width}, plan);
         worker.plan(plan);
       });
-      for (int32_t y = first / target.width, row = y * target.width; row < last;
-           ++y, row += target.width) {
-        const int32_t left = std::max(first - row, 0), right = std::min(last - row, target.width);
-        worker.run({source, target, y, left, right}, rows, columns);
+      const int32_t bottom = ceil_div(last, target.width);
+      for (int32_t y = first / target.width; y < bottom;) {
+        const Band band{y, std::min(y + kBandRows, bottom)}, whole{0, target.height};
+        const List& rows = row_lists.get(source.height, target.height, reusable, [&](List& list) {
+          lister.fill(image, 0, source.height, target.height, reusable ? whole : band, list);
+        });
+        for (int32_t row = y * target.width; y < band.end; ++y, row += target.width) {
+          const int32_t left = std::max(first - row, 0), right = std::min(last - row, target.width);
+          worker.run({source, target, y, left, right}, rows, columns);
+        }
       }
     });
   });

@@ -26,24 +26,40 @@ struct AxisTaps {
   const Tap<A>* end(int32_t o) const { return taps.data() + starts[o + 1]; }
 };
 
+// The outputs of an axis that a list is wanted for. Its other entries are left as they are.
+struct Band {
+  int32_t begin, end;
+};
+
 template <class List>
 struct Lister {
-  std::function<void(int32_t image, int dimension, int32_t in, int32_t out, List&)> fill;
+  std::function<void(int32_t image, int dimension, int32_t in, int32_t out, Band, List&)> fill;
   bool depends_on_image;
 };
 
+template <class A, class Axis>
+void list_taps(const Axis& axis, int32_t out, Band band, AxisTaps<A>& list) {
+  list.taps.clear();
+  list.taps.reserve(int64_t{4} * (band.end - band.begin));
+  list.starts.resize(out + 1);
+  list.starts[band.begin] = 0;
+  for (int32_t o = band.begin; o < band.end; ++o) {
+    axis.sources(o, Part{}, [&](int32_t i, A weight) { list.taps.push_back({i, weight}); });
+    list.starts[o + 1] = static_cast<int64_t>(list.taps.size());
+  }
+}
+
+template <class Axis>
+void list_sources(const Axis& axis, int32_t out, Band band, std::vector<int32_t>& sources) {
+  sources.resize(out);
+  for (int32_t o = band.begin; o < band.end; ++o) sources[o] = axis.source(o);
+}
+
 template <class A, class Map>
 Lister<AxisTaps<A>> tap_lister(const Map& map) {
-  const auto fill = [&map](int32_t image, int dimension, int32_t in, int32_t out,
+  const auto fill = [&map](int32_t image, int dimension, int32_t in, int32_t out, Band band,
                            AxisTaps<A>& list) {
-    const auto axis = map.axis(image, dimension, in, out);
-    list.taps.clear();
-    list.taps.reserve(int64_t{4} * out);
-    list.starts.resize(out + 1);
-    for (int32_t o = 0; o < out; ++o) {
-      axis.sources(o, Part{}, [&](int32_t i, A weight) { list.taps.push_back({i, weight}); });
-      list.starts[o + 1] = static_cast<int64_t>(list.taps.size());
-    }
+    list_taps(map.axis(image, dimension, in, out), out, band, list);
   };
   return {fill, map.depends_on_image()};
 }
@@ -65,11 +81,9 @@ void sum_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& 
 
 template <class Map>
 void copy_taps(Context& context, const Mapping& mapping, const AnyElement& fill, const Map& map) {
-  const auto lister = [&](int32_t image, int dimension, int32_t in, int32_t out,
+  const auto lister = [&](int32_t image, int dimension, int32_t in, int32_t out, Band band,
                           std::vector<int32_t>& sources) {
-    const auto axis = map.axis(image, dimension, in, out);
-    sources.resize(out);
-    for (int32_t o = 0; o < out; ++o) sources[o] = axis.source(o);
+    list_sources(map.axis(image, dimension, in, out), out, band, sources);
   };
   copy_listed(context, mapping, fill, {lister, map.depends_on_image()});
 }

@@ -16,6 +16,10 @@ constexpr int kThreadPacks = kBytes == 16 ? 2 : 4;
 
 constexpr int kTapRounds = 4;
 
+// Whether a map is one of volume.h, whose rows lie in slices.
+template <class Map>
+constexpr bool kIsStacked = requires(Map map) { map.rows(0); };
+
 // An output pixel and the images that it belongs to.
 struct TapCursor : ImageCursor {
   Image source{};
@@ -30,7 +34,11 @@ struct TapCursor : ImageCursor {
 
   template <class Map>
   TR_DEVICE auto rows(const Map& map) const {
-    return map.axis(index, 0, source.height, image.height);
+    if constexpr (kIsStacked<Map>) {
+      return map.rows(index);
+    } else {
+      return map.axis(index, 0, source.height, image.height);
+    }
   }
   template <class Map>
   TR_DEVICE auto columns(const Map& map) const {

@@ -1,7 +1,7 @@
-// A call of an op that takes images of `sizes` to images of `out_sizes`.
+// A call of an op that takes images or volumes of `sizes` to images of `out_sizes`.
 #pragma once
 
-#include "common/taps.h"
+#include "common/volume.h"
 #include "ops/call.h"
 
 // How the schema of a linear op starts; see python/torchragged/_ops/linear.py.
@@ -13,10 +13,11 @@ namespace torchragged {
 struct MappingCall {
   // A transposed op runs from the sizes of the original's output to those of its input.
   MappingCall(const char* op, const Tensor& x, const Tensor& sizes, const Tensor& out_sizes,
-              int64_t out_pixels, bool transposed)
+              int64_t out_pixels, bool transposed, int side_count = 2)
       : call(op, x),
-        mapping{.source = call.geometry(sizes, x.size(0)),
-                .target = call.geometry(out_sizes, out_pixels),
+        sides(side_count),
+        mapping{.source = call.geometry(sizes, x.size(0), sides),
+                .target = call.geometry(out_sizes, out_pixels, sides),
                 .channels = call.channels(),
                 .input = call.read_main_operand(),
                 .output = nullptr},
@@ -24,6 +25,17 @@ struct MappingCall {
         original_output(transposed ? mapping.source : mapping.target) {
     call.check(mapping.source.count == mapping.target.count, "there are ", mapping.source.count,
                " input sizes but ", mapping.target.count, " output sizes");
+    if (sides == 3) stack();
+  }
+
+  // An item's sides, outermost first.
+  int64_t length(const Image& item, int side) const {
+    return side == sides - 1 ? item.width : side == sides - 2 ? item.height : item.depth();
+  }
+
+  std::string describe(const Image& item) const {
+    const std::string plane = std::to_string(item.height) + "x" + std::to_string(item.width);
+    return sides == 3 ? std::to_string(item.depth()) + "x" + plane : plane;
   }
 
   Tensor allocate_output() {
@@ -44,8 +56,31 @@ struct MappingCall {
   }
 
   Call call;
-  Mapping mapping;
+  int sides;
+  Mapping mapping;  // Of volumes, it holds them as images of depth * height rows.
   Geometry original_input, original_output;
+  const Slices* slices = nullptr;  // Of volumes only.
+
+ private:
+  void stack() {
+    std::vector<Slices> table(mapping.source.count);
+    for (int32_t index = 0; index < mapping.source.count; ++index) {
+      const Image &in = mapping.source.host[index], &out = mapping.target.host[index];
+      table[index] = {in.depth(), in.height, out.depth(), out.height};
+    }
+    slices = call.upload(table.data(), mapping.source.count);
+    stack(mapping.source, stacked_[0]);
+    stack(mapping.target, stacked_[1]);
+  }
+
+  void stack(Geometry& geometry, std::vector<Image>& table) {
+    table.assign(geometry.host, geometry.host + geometry.count + 1);
+    for (Image& item : table) item.height = item.pixels ? item.pixels / item.width : 0;
+    geometry.host = table.data();
+    geometry.images = call.upload(table.data(), geometry.count + 1);
+  }
+
+  std::vector<Image> stacked_[2];
 };
 
 }  // namespace torchragged

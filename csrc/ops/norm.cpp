@@ -14,9 +14,10 @@ class NormCall {
  public:
   NormCall(const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias,
            const OptionalTensor& sizes, int64_t groups, double eps, int64_t activation)
-      : call("normalize", x) {
-    layer.columns = read_columns(call, sizes ? call.geometry(*sizes, x.size(0)) : whole(x.size(0)));
+      : call("normalize", x, Items::kLines) {  // A volume comes as one line of all its voxels.
+    layer.columns = read_columns(call, sizes ? filled(*sizes, x.size(0)) : whole(x.size(0)));
     const int32_t channels = call.channels();
+    call.check(channels >= 1, "expected at least 1 channel");
     call.check(groups >= 1 && channels % groups == 0, channels, " channels do not split into ",
                groups, " groups");
     call.check(eps >= 0, "eps must not be negative, got ", eps);
@@ -33,6 +34,17 @@ class NormCall {
   NormLayer layer{};
 
  private:
+  Geometry filled(const Tensor& sizes, int64_t rows) {
+    const Geometry geometry = call.geometry(sizes, rows);
+    call.check(geometry.count >= 1, "expected at least 1 image");
+    for (int32_t index = 0; index < geometry.count; ++index) {
+      const Image& image = geometry.host[index];
+      call.check(image.pixels >= 1, "image ", index, " is ", image.height, "x", image.width,
+                 ", which is empty");
+    }
+    return geometry;
+  }
+
   Geometry whole(int64_t rows) {
     call.check(rows >= 1 && rows <= kMaxPixels, "expected 1 to ", kMaxPixels, " pixels, got ",
                rows);

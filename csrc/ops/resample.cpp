@@ -1,6 +1,7 @@
 #include "common/resample.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "ops/mapping.h"
@@ -16,85 +17,118 @@ AnyElement element_of(const Call& call, const Tensor& x) {
   return element;
 }
 
+double step_of(const Call& call, std::optional<double> scale) {
+  if (!scale || *scale <= 0) return 0.0;  // As in PyTorch.
+  call.check(*scale >= 1.0 / (2 * kMaxSide) && *scale <= 2.0 * kMaxSide, "a scale of ", *scale,
+             " is out of range");
+  return 1 / *scale;
+}
+
+Resize read_resize(const MappingCall& op, const Tensor& x, bool transposed, int64_t mode,
+                   bool align_corners, std::optional<double> scale_y,
+                   std::optional<double> scale_x) {
+  const Call& call = op.call;
+  const auto modes = op.sides == 2 ? Interpolation::kCount : Interpolation::kBicubic;
+  call.check(mode >= 0 && mode < static_cast<int64_t>(modes), "unknown mode ", mode);
+  const auto interpolation = static_cast<Interpolation>(mode);
+  const bool copies = interpolation < Interpolation::kBilinear && !transposed;
+  return {.mapping = op.mapping,
+          .dtype = copies ? Dtype{} : call.dtype(),
+          .element = element_of(call, x),
+          .mode = interpolation,
+          .align_corners = align_corners,
+          .transposed = transposed,
+          .steps = {step_of(call, scale_y), step_of(call, scale_x)}};
+}
+
 Tensor resize(const Tensor& x, const Tensor& sizes, const Tensor& out_sizes, int64_t out_pixels,
               bool transposed, int64_t mode, bool align_corners, std::optional<double> scale_y,
               std::optional<double> scale_x) {
   MappingCall op("resize", x, sizes, out_sizes, out_pixels, transposed);
-  Call& call = op.call;
-  call.check(mode >= 0 && mode < static_cast<int64_t>(Interpolation::kCount), "unknown mode ",
-             mode);
-  const auto step = [&](std::optional<double> scale) {
-    if (!scale || *scale <= 0) return 0.0;  // As in PyTorch.
-    call.check(*scale >= 1.0 / (2 * kMaxSide) && *scale <= 2.0 * kMaxSide, "a scale of ", *scale,
-               " is out of range");
-    return 1 / *scale;
-  };
-  const auto interpolation = static_cast<Interpolation>(mode);
-  const bool copies = interpolation < Interpolation::kBilinear && !transposed;
   Tensor output = op.allocate_output();
-  call.run(Resize{.mapping = op.mapping,
-                  .dtype = copies ? Dtype{} : call.dtype(),
-                  .element = element_of(call, x),
-                  .mode = interpolation,
-                  .align_corners = align_corners,
-                  .transposed = transposed,
-                  .steps = {step(scale_y), step(scale_x)}});
+  op.call.run(read_resize(op, x, transposed, mode, align_corners, scale_y, scale_x));
   return output;
 }
 
-// Checks one image's frame, and returns its origin.
-Origin place_frame(const Call& call, const FrameMap& map, const int64_t* origin, int32_t index,
-                   const Image& in, const Image& out) {
-  Origin placed{};
-  for (const int dimension : {0, 1}) {
-    const int64_t length = dimension == 0 ? in.height : in.width;
-    const int64_t shown = dimension == 0 ? out.height : out.width, step = map.steps[dimension];
-    const auto require = [&](bool condition, const char* problem) {
-      call.check(condition, "image ", index, " is ", in.height, "x", in.width, "; ", problem);
-    };
-    // A roll may go round any number of times, unlike padding.
-    const bool rolls = map.border == Border::kCircular && shown == length && step == 1;
-    const int64_t first = rolls ? origin[dimension] % length : origin[dimension];
-    constexpr int64_t kFar = FrameAxis::kMaxPosition;
-    require(first >= -kFar && first <= kFar, "its frame starts too far away");
-    const int64_t last = first + (shown - 1) * step;
-    require(last >= -kFar && last <= kFar, "its frame ends too far away");
-    const int64_t beyond = std::max(-std::min(first, last), std::max(first, last) - (length - 1));
-    require(map.border != Border::kReflect || beyond < length,
-            "reflection padding must be less than the side that it pads");
-    require(map.border != Border::kCircular || beyond <= length,
-            "circular padding must not wrap around more than once");
-    placed.at[dimension] = static_cast<int32_t>(first);
-  }
-  return placed;
+Tensor resize3d(const Tensor& x, const Tensor& sizes, const Tensor& out_sizes, int64_t out_pixels,
+                bool transposed, int64_t mode, bool align_corners, std::optional<double> scale_z,
+                std::optional<double> scale_y, std::optional<double> scale_x) {
+  MappingCall op("resize3d", x, sizes, out_sizes, out_pixels, transposed, 3);
+  Tensor output = op.allocate_output();
+  op.call.run(
+      Resize3d{.plane = read_resize(op, x, transposed, mode, align_corners, scale_y, scale_x),
+               .depth_step = step_of(op.call, scale_z),
+               .slices = op.slices});
+  return output;
 }
 
-Tensor reframe(const Tensor& x, const Tensor& sizes, const Tensor& out_sizes, int64_t out_pixels,
-               bool transposed, const OptionalTensor& origins, const Ints& origin, const Ints& step,
-               int64_t mode, const OptionalTensor& fill) {
-  MappingCall op("reframe", x, sizes, out_sizes, out_pixels, transposed);
-  Call& call = op.call;
-  call.check(mode >= 0 && mode < static_cast<int64_t>(Border::kCount), "unknown mode ", mode);
-  call.check(origin.size() == (origins ? 0 : 2),
-             "expected one origin of 2 numbers, or one per image");
-  call.check(step.size() == 2 && step[0] != 0 && step[1] != 0, "expected 2 steps other than 0");
+// Checks one side of an image's frame, and returns its origin.
+int32_t place_frame(const MappingCall& op, Border border, int32_t index, int side, int64_t origin,
+                    int64_t step) {
+  const Image& in = op.original_input.host[index];
+  const int64_t length = op.length(in, side);
+  const int64_t shown = op.length(op.original_output.host[index], side);
+  const auto require = [&](bool condition, const char* problem) {
+    if (!condition) op.call.check(false, "image ", index, " is ", op.describe(in), "; ", problem);
+  };
+  // A roll may go round any number of times, unlike padding.
+  const bool rolls = border == Border::kCircular && shown == length && step == 1;
+  const int64_t first = rolls ? origin % length : origin;
+  constexpr int64_t kFar = FrameAxis::kMaxPosition;
+  require(first >= -kFar && first <= kFar, "its frame starts too far away");
+  const int64_t last = first + (shown - 1) * step;
+  require(last >= -kFar && last <= kFar, "its frame ends too far away");
+  const int64_t beyond = std::max(-std::min(first, last), std::max(first, last) - (length - 1));
+  require(border != Border::kReflect || beyond < length,
+          "reflection padding must be less than the side that it pads");
+  require(border != Border::kCircular || beyond <= length,
+          "circular padding must not wrap around more than once");
+  return static_cast<int32_t>(first);
+}
+
+// The map whose rows and columns are these two sides. `origins` has a row for each image, or one.
+FrameMap read_frame(MappingCall& op, Border border, const Ints& origins, const Ints& step,
+                    std::array<int, 2> sides) {
   FrameMap map{};
-  map.border = static_cast<Border>(mode);
+  map.border = border;
   for (const int dimension : {0, 1}) {
     // A longer step can only be right for a single output, where it has no effect.
     constexpr int64_t kLongest = 2 * FrameAxis::kMaxPosition + 1;
-    map.steps[dimension] = static_cast<int32_t>(std::clamp(step[dimension], -kLongest, kLongest));
+    map.steps[dimension] =
+        static_cast<int32_t>(std::clamp(step[sides[dimension]], -kLongest, kLongest));
   }
-  const Ints given = origins ? op.per_image("origins", *origins, 2) : origin;
+  const int64_t pitch = std::ssize(origins) > op.sides ? op.sides : 0;
   std::vector<Origin> table(op.original_input.count);
   for (int32_t index = 0; index < op.original_input.count; ++index) {
-    table[index] = place_frame(call, map, &given[origins ? 2 * index : 0], index,
-                               op.original_input.host[index], op.original_output.host[index]);
+    for (const int dimension : {0, 1}) {
+      const int side = sides[dimension];
+      table[index].at[dimension] =
+          place_frame(op, border, index, side, origins[index * pitch + side], map.steps[dimension]);
+    }
   }
   map.origin = table[0];
   if (std::ranges::any_of(table, [&](const Origin& own) { return own != map.origin; })) {
-    map.origins = call.upload(table.data(), op.original_input.count);
+    map.origins = op.call.upload(table.data(), op.original_input.count);
   }
+  return map;
+}
+
+template <int kSides>
+Tensor reframe_sides(const Tensor& x, const Tensor& sizes, const Tensor& out_sizes,
+                     int64_t out_pixels, bool transposed, const OptionalTensor& origins,
+                     const Ints& origin, const Ints& step, int64_t mode,
+                     const OptionalTensor& fill) {
+  MappingCall op(kSides == 2 ? "reframe" : "reframe3d", x, sizes, out_sizes, out_pixels, transposed,
+                 kSides);
+  Call& call = op.call;
+  call.check(mode >= 0 && mode < static_cast<int64_t>(Border::kCount), "unknown mode ", mode);
+  call.check(origin.size() == (origins ? 0 : kSides), "expected one origin of ", kSides,
+             " numbers, or one per image");
+  call.check(step.size() == kSides && std::ranges::count(step, 0) == 0, "expected ", kSides,
+             " steps other than 0");
+  const auto border = static_cast<Border>(mode);
+  const Ints given = origins ? op.per_image("origins", *origins, kSides) : origin;
+  const FrameMap map = read_frame(op, border, given, step, {kSides - 2, kSides - 1});
   AnyElement element = element_of(call, x);
   if (fill) {
     call.check(fill->is_cpu() && fill->numel() == 1 && fill->scalar_type() == x.scalar_type(),
@@ -102,13 +136,21 @@ Tensor reframe(const Tensor& x, const Tensor& sizes, const Tensor& out_sizes, in
     std::memcpy(element.bytes, fill->const_data_ptr(), element.size);
   }
   Tensor output = op.allocate_output();
-  call.run(Reframe{.mapping = op.mapping,
-                   .dtype = transposed ? call.dtype() : Dtype{},
-                   .element = element,
-                   .map = map,
-                   .transposed = transposed});
+  const Reframe plane{.mapping = op.mapping,
+                      .dtype = transposed ? call.dtype() : Dtype{},
+                      .element = element,
+                      .map = map,
+                      .transposed = transposed};
+  if (kSides == 2) {
+    call.run(plane);
+  } else {
+    const FrameMap depth = read_frame(op, border, given, step, {0, 0});
+    call.run(Reframe3d{.plane = plane, .depth = depth, .slices = op.slices});
+  }
   return output;
 }
+
+constexpr auto &reframe = reframe_sides<2>, &reframe3d = reframe_sides<3>;
 
 // The transpose is pixel_unshuffle.
 Tensor pixel_shuffle(const Tensor& x, const Tensor& sizes, const Tensor& out_sizes,
@@ -147,6 +189,10 @@ Tensor pixel_shuffle(const Tensor& x, const Tensor& sizes, const Tensor& out_siz
 TR_OP(resize,
       TR_LINEAR_MAP "int mode, bool align_corners, float? scale_y, float? scale_x) -> Tensor")
 TR_OP(reframe,
+      TR_LINEAR_MAP "Tensor? origins, int[] origin, int[] step, int mode, Tensor? fill) -> Tensor")
+TR_OP(resize3d, TR_LINEAR_MAP
+      "int mode, bool align_corners, float? scale_z, float? scale_y, float? scale_x) -> Tensor")
+TR_OP(reframe3d,
       TR_LINEAR_MAP "Tensor? origins, int[] origin, int[] step, int mode, Tensor? fill) -> Tensor")
 TR_OP(pixel_shuffle, TR_LINEAR_MAP "int factor) -> Tensor")
 

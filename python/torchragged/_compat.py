@@ -134,16 +134,19 @@ meshgrid_of_list = find("_VF.meshgrid")
 # What nn.TransformerEncoder asks of a padding mask, to choose its path.
 mask_suits_nested_tensors = find("_nested_tensor_from_mask_left_aligned")
 
-# What F.interpolate and F.adaptive_avg_pool2d call. Only these look for an override in a size.
+# What F.interpolate and adaptive averages call. Only these look for an override in a size.
 RESIZERS = {
     find(f"_C._nn.{name}"): mode
     for name, mode in [
-        ("upsample_nearest2d", "nearest"),
-        ("_upsample_nearest_exact2d", "nearest-exact"),
+        *[(f"upsample_nearest{sides}d", "nearest") for sides in (1, 2, 3)],
+        *[(f"_upsample_nearest_exact{sides}d", "nearest-exact") for sides in (1, 2, 3)],
+        ("upsample_linear1d", "linear"),
         ("upsample_bilinear2d", "bilinear"),
+        ("upsample_trilinear3d", "trilinear"),
         ("upsample_bicubic2d", "bicubic"),
         ("_upsample_bilinear2d_aa", "antialiased bilinear"),
         ("_upsample_bicubic2d_aa", "antialiased bicubic"),
         ("adaptive_avg_pool2d", "area"),
+        ("adaptive_avg_pool3d", "area"),
     ]
-}
+} | {torch.adaptive_avg_pool1d: "area"}

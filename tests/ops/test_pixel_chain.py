@@ -25,7 +25,7 @@ def chain(values, sizes, running):
     norm.update_running_stats(*running, mean, variance, doubled, 0.1)
     x = resample.pixel_unshuffle(x, 2 * sizes, sizes, pixels, 2)
     x = resample.pixel_shuffle(x.sin(), sizes, 2 * sizes, doubled, 2)
-    x = pool.max_pool2d(x, 2 * sizes, sizes, pixels, WINDOW) + pool.avg_pool2d(
+    x = pool.max_pool(x, 2 * sizes, sizes, pixels, WINDOW) + pool.avg_pool(
         x, 2 * sizes, sizes, pixels, WINDOW, False, None
     )
     x = norm.normalize(reduce.image_affine(x, values, values, sizes), None, None, sizes, 2, 1.0, 0)[
@@ -63,7 +63,7 @@ def test_buffers_aligned_to_one_element(backend, dtype):
             x.clone(), scale if x is shifted else scale.clone(), None, sizes
         ),
         lambda x: norm.normalize(x, None, None, sizes, 2, 1e-5, 0)[0],
-        lambda x: pool.max_pool2d(x, sizes, halved, 7, WINDOW),
+        lambda x: pool.max_pool(x, sizes, halved, 7, WINDOW),
         lambda x: resample.resize(x, sizes, halved, 7, "nearest", None, None),
         lambda x: resample.pixel_unshuffle(x, sizes, halved, 7, 2),
     ):
@@ -81,7 +81,7 @@ def test_offsets_beyond_31_bits(backend):
     x[-1] = 7
     assert reduce.global_avg_pool(x, None, sizes)[:, -1].tolist() == [1, 4]
     layout = sizes, torch.ones_like(sizes), 2
-    assert pool.max_pool2d(x, *layout, torch.tensor([[2, 2048, 1, 0, 0] * 2] * 2))[
+    assert pool.max_pool(x, *layout, torch.tensor([[2, 2048, 1, 0, 0] * 2] * 2))[
         :, -1
     ].tolist() == [1, 7]
     assert resample.resize(x, *layout, "bilinear", False, None)[:, -1].tolist() == [1, 4]

@@ -18,8 +18,8 @@ OPS = {
     "mean": lambda x, s: reduce.global_avg_pool(x, None, s),
     "norm": lambda x, s: norm.normalize(x, None, None, s, 4, 1e-5, 4)[0],
     "batch norm": lambda x, s: norm.normalize(x, None, None, None, x.shape[1], 1e-5, 0)[0],
-    "max pool": lambda x, s: pool.max_pool2d(x, *scaled(s, 1, 2), WINDOW),
-    "avg pool": lambda x, s: pool.avg_pool2d(x, *scaled(s, 1, 2), WINDOW, True, None),
+    "max pool": lambda x, s: pool.max_pool(x, *scaled(s, 1, 2), WINDOW),
+    "avg pool": lambda x, s: pool.avg_pool(x, *scaled(s, 1, 2), WINDOW, True, None),
     "nearest": lambda x, s: resample.resize(x, *scaled(s, 2), "nearest", None, None),
     "bilinear": lambda x, s: resample.resize(x, *scaled(s, 2), "bilinear", None, None),
     "flip": lambda x, s: resample.reframe(x, *scaled(s, 1), s - 1, (-1, -1), "constant", 0),
@@ -73,7 +73,7 @@ def test_any_batch_spreads_over_the_card(name, sizes):
 def test_threads_share_a_large_window():
     x, sizes = torch.randn(96 * 96, 64), torch.tensor([[96, 96]])
     with harness.emulated(emulator_multiprocessors=8), harness.recorded() as launches:
-        pool.adaptive_avg_pool2d(x, sizes, torch.tensor([[1, 2]]), 2)
+        pool.avg_pool(x, sizes, torch.tensor([[1, 2]]), 2)
     assert launches[0].blocks >= 8
 
 

@@ -27,7 +27,7 @@ def window_of(kernel, stride, padding, dilation=(1, 1)):
 def maximum(kernel=(3, 3), stride=(2, 2), padding=(1, 1), dilation=(1, 1), ceil_mode=False):
     window = window_of(kernel, stride, padding, dilation)
     return (
-        lambda *batch: pool.max_pool2d(*batch, window),
+        lambda *batch: pool.max_pool(*batch, window),
         lambda image: F.max_pool2d(image, kernel, stride, padding, dilation, ceil_mode),
     )
 
@@ -35,13 +35,13 @@ def maximum(kernel=(3, 3), stride=(2, 2), padding=(1, 1), dilation=(1, 1), ceil_
 def average(kernel=(3, 3), stride=(2, 2), padding=(1, 1), ceil=False, include=True, divisor=None):
     window = window_of(kernel, stride, padding)
     return (
-        lambda *batch: pool.avg_pool2d(*batch, window, include, divisor),
+        lambda *batch: pool.avg_pool(*batch, window, include, divisor),
         lambda image: F.avg_pool2d(image, kernel, stride, padding, ceil, include, divisor),
     )
 
 
 def adaptive(name, size=(3, 4)):
-    return getattr(pool, name), lambda image: getattr(F, name)(image, size)
+    return getattr(pool, name.split("_")[1] + "_pool"), lambda image: getattr(F, name)(image, size)
 
 
 POOLS = {
@@ -155,8 +155,8 @@ def test_a_window_for_each_image(backend):
     kernels, pads = [(5, 7), (2, 3), (3, 1)], [(0, 0, 0, 0), (0, 1, 1, 0), (0, 0, 1, 2)]
     windows = torch.tensor([[h, 2, 1, *p[2:], w, 2, 1, *p[:2]] for (h, w), p in zip(kernels, pads)])
     for ours, alone, fill, rest in [
-        (pool.max_pool2d, F.max_pool2d, -float("inf"), ()),
-        (pool.avg_pool2d, F.avg_pool2d, 0, (True, None)),
+        (pool.max_pool, F.max_pool2d, -float("inf"), ()),
+        (pool.avg_pool, F.avg_pool2d, 0, (True, None)),
     ]:
 
         def each(images, alone=alone, fill=fill):
@@ -200,14 +200,14 @@ def test_bad_arguments():
     windows = torch.tensor([window, [0] * 10, window])
     dilated = window_of((2, 2), (2, 2), (1, 1), (2, 2))
     for call, message in [
-        (lambda: pool.max_pool2d(x, sizes, sizes, len(x), window), "image 0 of 3x4 into 3x4"),
-        (lambda: pool.max_pool2d(x, sizes, out_sizes[:1], 4, window), "3 input sizes but 1"),
-        (lambda: pool.max_pool2d(x, sizes, out_sizes, out_pixels + 1, window), "add up to"),
-        (lambda: pool.max_pool2d(*batch, window[1:]), "10 fields"),
-        (lambda: pool.max_pool2d(*batch, windows[:2]), r"shape \[3, 10\]"),
-        (lambda: pool.max_pool2d(*batch, windows), "positive.*image 1"),
-        (lambda: pool.avg_pool2d(*batch, window, True, 0), "divisor"),
-        (lambda: pool.avg_pool2d(*batch, dilated, True, None), "dilation"),
+        (lambda: pool.max_pool(x, sizes, sizes, len(x), window), "image 0 of 3x4 into 3x4"),
+        (lambda: pool.max_pool(x, sizes, out_sizes[:1], 4, window), "3 input sizes but 1"),
+        (lambda: pool.max_pool(x, sizes, out_sizes, out_pixels + 1, window), "add up to"),
+        (lambda: pool.max_pool(*batch, window[1:]), "10 fields"),
+        (lambda: pool.max_pool(*batch, windows[:2]), r"shape \[3, 10\]"),
+        (lambda: pool.max_pool(*batch, windows), "positive.*image 1"),
+        (lambda: pool.avg_pool(*batch, window, True, 0), "divisor"),
+        (lambda: pool.avg_pool(*batch, dilated, True, None), "dilation"),
         (lambda: pool.route(*batch, False, x.int(), None, window), "indices has shape"),
     ]:
         with pytest.raises(RuntimeError, match=message):

@@ -139,8 +139,8 @@ NEED_PIXELS = {
     "conv2d": lambda x, s: conv.conv2d(
         x, x.new_ones(1, 4, 1, 1), None, None, s, s, len(x), POINT, 1, 0, False
     ),
-    "max_pool2d": lambda x, s: pool.max_pool2d(x, s, s, len(x), POINT),
-    "avg_pool2d": lambda x, s: pool.adaptive_avg_pool2d(x, s, s, len(x)),
+    "max_pool2d": lambda x, s: pool.max_pool(x, s, s, len(x), POINT),
+    "avg_pool2d": lambda x, s: pool.avg_pool(x, s, s, len(x)),
     "resize": lambda x, s: resample.resize(x, s, s, len(x), "bilinear", None, None),
     "reframe": lambda x, s: resample.reframe(x, s, s, len(x), (0, 0), (1, 1), "constant", 0),
     "pixel_shuffle": lambda x, s: resample.pixel_shuffle(x, s, s, len(x), 1),

@@ -18,6 +18,11 @@ def by_parts(linear: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.complex(linear(x.real), linear(x.imag)) if x.is_complex() else linear(x)
 
 
+def with_height(sizes: Tensor) -> Tensor:
+    """Kernels take a signal as an image of one row."""
+    return sizes if sizes.shape[1] > 1 else torch.nn.functional.pad(sizes, (1, 0), value=1)
+
+
 def _fake(x: Tensor, sizes: Tensor, out_sizes: Tensor, out_pixels: int, *rest: Any) -> Tensor:
     return x.new_empty(out_pixels, x.shape[1])
 

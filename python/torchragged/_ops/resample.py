@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from torchragged._ops.linear import register_linear
+from torchragged._ops.linear import register_linear, with_height
 
 # In the order of `Interpolation` and `Border` in csrc/common/resample.h.
 INTERPOLATIONS = (
@@ -33,7 +34,9 @@ def _fake_shuffle(x: Tensor, *rest: Any) -> Tensor:
 
 
 _resize = register_linear("resize")
+_resize3d = register_linear("resize3d")
 _reframe = register_linear("reframe", tensors=1, fill=True)
+_reframe3d = register_linear("reframe3d", tensors=1, fill=True)
 _shuffle = register_linear("pixel_shuffle", fake=_fake_shuffle)
 
 
@@ -46,12 +49,15 @@ def resize(
     align_corners: bool | None,
     scales: Sequence[float | None] | None,
 ) -> Tensor:
-    """`scales`, for y and x, place the samples instead of the ratio of the sizes."""
-    code = _code(mode, INTERPOLATIONS)
-    scale_y, scale_x = (None, None) if scales is None else scales
-    return _resize(
-        x, sizes, out_sizes, out_pixels, False, code, bool(align_corners), scale_y, scale_x
-    )
+    """`scales`, one for each side, place the samples instead of the ratio of the sizes.
+
+    "bilinear" is also the linear mode of signals and volumes.
+    """
+    sides, code = sizes.shape[1], _code(mode, INTERPOLATIONS)
+    scales = (None,) * sides if scales is None else scales
+    op, scales = _resize3d if sides == 3 else _resize, (None, *scales) if sides == 1 else scales
+    images = with_height(sizes), with_height(out_sizes), out_pixels
+    return op(x, *images, False, code, bool(align_corners), *scales)
 
 
 def reframe(
@@ -66,13 +72,18 @@ def reframe(
 ) -> Tensor:
     """y[i, j] = x[origin_y + i * step_y, origin_x + j * step_x]; `mode` says what lies outside.
 
-    `origin` is one pair, or an int64 CPU [N, 2] tensor with one for each image.
+    `origin` has a number for each of one to three sides, or is an int64 CPU tensor with a row of
+    those for each image.
     """
+    if sizes.shape[1] == 1:
+        sizes, out_sizes, step = with_height(sizes), with_height(out_sizes), (1, *step)
+        origin = F.pad(origin, (1, 0)) if isinstance(origin, Tensor) else (0, *origin)
     origins = (origin, ()) if isinstance(origin, Tensor) else (None, origin)
     all_bits_zero = isinstance(fill, int) and fill == 0  # Which is not so for -0.0.
     element = None if all_bits_zero else torch.full((), fill, dtype=x.dtype, device="cpu")
     code = _code(mode, BORDERS)
-    return _reframe(x, sizes, out_sizes, out_pixels, False, *origins, step, code, element)
+    op = _reframe3d if sizes.shape[1] == 3 else _reframe
+    return op(x, sizes, out_sizes, out_pixels, False, *origins, step, code, element)
 
 
 def pixel_shuffle(

@@ -26,7 +26,7 @@ from torchragged._overrides import (  # noqa: F401
     resample,
     reshape,
     sizes,
-    token_layers,
     triangles,
+    unpool,
     views,
 )

@@ -40,7 +40,7 @@ def glu(func: Function, input: Any, dim: int = -1) -> Tensor:
 
 @override(*named("channel_shuffle"))
 def channel_shuffle(func: Function, input: Any, groups: int) -> Tensor:
-    images = nchw(input, "channel_shuffle")
+    images = nchw(input, "channel_shuffle", min(max(input._shape.rank - 2, 1), 3))
     grouped = images.values.unflatten(1, (groups, -1))
     shuffled = grouped.transpose(1, 2).clone(memory_format=torch.contiguous_format)
     return restored(shuffled.flatten(1), images)

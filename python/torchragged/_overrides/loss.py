@@ -11,14 +11,15 @@ from torchragged._matching import held_like
 from torchragged._ops.reduce import wide_type
 from torchragged._overrides.arguments import along_channel, batch_of, convert, dense, refuse
 from torchragged._overrides.broadcast import align_all
+from torchragged._overrides.composing import rank_of
 from torchragged._overrides.registry import Function, named, override
 from torchragged._packed import Packed
 from torchragged._shape import shape as shapes
 from torchragged._subclass import name_of, unsupported
 
 _ELEMENTWISE = """
-    binary_cross_entropy binary_cross_entropy_with_logits huber_loss l1_loss mse_loss smooth_l1_loss
-    soft_margin_loss
+    binary_cross_entropy binary_cross_entropy_with_logits hinge_embedding_loss huber_loss l1_loss
+    margin_ranking_loss mse_loss poisson_nll_loss smooth_l1_loss soft_margin_loss
 """
 
 
@@ -34,6 +35,16 @@ def elementwise_loss(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     if loss.dim() == 0:
         _require_batch_axis(like, name_of(func))
     return loss if loss.dim() == 0 else wrap(*like.like(loss))
+
+
+@override(F.gaussian_nll_loss)
+def gaussian_loss(
+    func: Function, input: Any, target: Any, var: Any, *args: Any, **kwargs: Any
+) -> Tensor:
+    # torch would line such a variance up with the first dimensions, not the last.
+    if isinstance(var, Tensor) and rank_of(var) != rank_of(input):
+        unsupported("gaussian_nll_loss with a variance of fewer dimensions than the input")
+    return elementwise_loss(func, input, target, var, *args, **kwargs)
 
 
 @override(F.cross_entropy, F.nll_loss)

@@ -27,7 +27,7 @@ from torchragged._packed import Packed, arranged, as_matrix, with_channels_of
 from torchragged._shape.arrangement import KEEP, ROWS, for_reducing, requesting
 from torchragged._shape.dim import column_of, has_dim
 from torchragged._shape.geometry import Geometry
-from torchragged._shape.shape import IMAGES, sides_in, sides_outside
+from torchragged._shape.shape import IMAGES, VOLUMES, sides_in, sides_outside
 from torchragged._shape.tables import require, upload
 from torchragged._subclass import name_of
 
@@ -109,8 +109,8 @@ def sync_batch_norm(func: Function, *args: Any, **kwargs: Any) -> Tensor:
 def _samples(input: Any, what: str) -> tuple[Packed, Geometry]:
     """[S, C, ...] with [P, C] values, and an image for each of its S samples."""
     packed = contents(batch_of(input, what))
-    if packed.shape.axes == IMAGES.axes:
-        return packed, packed.geometry
+    if packed.shape.axes in (IMAGES.axes, VOLUMES.axes):
+        return packed, packed.geometry.lines()
     packed = along_channel(packed, 1, what)[0]
     for axis in range(2, packed.shape.rank):
         packed = within_items(packed, axis, what)
@@ -163,6 +163,16 @@ def group_norm(
     cudnn_enabled: bool = True,
 ) -> Tensor:
     return normalize_groups(input, num_groups, weight, bias, eps)
+
+
+@override(F.local_response_norm)
+def local_response_norm(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
+    what = "local_response_norm"
+    packed, axis = along_channel(contents(batch_of(input, what)), 1, what)
+    place = packed.shape.packed_axis(axis)
+    spread = packed.values.movedim(place, -1)
+    result = func(spread.flatten(0, -2).unsqueeze(2), *args, **kwargs)
+    return wrap(*packed.like(result.view(spread.shape).movedim(-1, place).contiguous()))
 
 
 def _root_mean_square_norm(packed: Packed, lines: Geometry, axes: list[int], eps: Any) -> Tensor:

@@ -14,32 +14,28 @@ from torchragged._overrides.arguments import batch_of, refuse, within_items
 from torchragged._overrides.registry import Function, override
 from torchragged._packed import Packed, as_channel, as_matrix, as_sides, holding, with_channels_of
 from torchragged._shape.arrangement import SIDE_LAST
-from torchragged._shape.dim import has_dim, table
+from torchragged._shape.dim import column_of, has_dim, table
 from torchragged._shape.geometry import Geometry
-from torchragged._subclass import unsupported
+from torchragged._shape.tables import require
 
 Margins = Sequence[Any]  # Before and after.
 
 
-def _reframed(
-    values: Tensor, source: Geometry, target: Geometry, origin: Any, mode: str, fill: float
-) -> Tensor:
-    sizes = source.sizes, target.sizes, target.pixels
-    return with_channels_of(reframe(as_matrix(values), *sizes, origin, (1, 1), mode, fill), values)
-
-
-def _pad_images(packed: Packed, y: Margins, x: Margins, mode: str, fill: float) -> Packed:
-    source, (top, bottom), (left, right) = packed.geometry, y, x
+def _pad_images(packed: Packed, margins: Sequence[Margins], mode: str, fill: float) -> Packed:
+    """Or signals, or volumes, with margins for each side."""
+    source, values = packed.geometry, packed.values
+    before, after = [margin[0] for margin in margins], [margin[1] for margin in margins]
     origin: Any
-    if has_dim((*y, *x)):
-        margins = table((top, left, bottom, right), source.count, "pad")
-        target = Geometry.of(source.sizes + margins[:, :2] + margins[:, 2:], "pad's output")
-        origin = -margins[:, :2]
+    if has_dim(before + after):
+        origin = -table(before, source.count, "pad")
+        sizes = source.sizes - origin + table(after, source.count, "pad")
+        target = Geometry.of(sizes, "pad's output")
     else:
-        target = source.affine("pad", (1, top + bottom, 1), (1, left + right, 1))
-        origin = -top, -left
-    values = _reframed(packed.values, source, target, origin, mode, fill)
-    return Packed(values, target, packed.shape.fresh())
+        target = source.affine("pad", *[(1, first + last, 1) for first, last in margins])
+        origin = [-first for first in before]
+    frame = source.sizes, target.sizes, target.pixels, origin, [1] * len(margins)
+    padded = reframe(as_matrix(values), *frame, mode, fill)
+    return Packed(with_channels_of(padded, values), target, packed.shape.fresh())
 
 
 def _pad_side(packed: Packed, axis: int, margins: Margins, mode: str, fill: float) -> Packed:
@@ -48,7 +44,7 @@ def _pad_side(packed: Packed, axis: int, margins: Margins, mode: str, fill: floa
     source, last = packed.geometry, len(packed.shape.fixed) - 1
     others = "".join([f"{side}" for side in range(last)])
     images = source.grouped([(others, 1), (f"{last}", 1)], same_rows=True)
-    padded = _pad_images(Packed(packed.values, images, packed.shape), (0, 0), margins, mode, fill)
+    padded = _pad_images(Packed(packed.values, images, packed.shape), [(0, 0), margins], mode, fill)
     sizes = torch.cat([source.sizes[:, :last], padded.geometry.sizes[:, 1:]], 1)
     target = Geometry.of_sides(sizes, "pad's output")
     target.assume_same(padded.geometry)
@@ -63,6 +59,19 @@ def _pad_channels(values: Tensor, amounts: list[int], fill: float) -> Tensor:
     return torch.where(added, values.new_full((), fill), F.pad(values, amounts))
 
 
+def _cropped_first(input: Any, amounts: Sequence[Any]) -> tuple[Packed, list[Any]]:
+    """Circular padding wraps around what its negative amounts leave."""
+    packed = contents(input)
+    cuts = [0 if has_dim([amount]) else min(amount, 0) for amount in amounts]
+    for amount in amounts:
+        if has_dim([amount]):
+            column = column_of(amount, packed.geometry.count, "pad")
+            message = "pad: a circular amount that differs by image is negative, {}, for {image}"
+            require(column >= 0, message, column, error="NotImplementedError")
+    rest = [0 if cut else amount for cut, amount in zip(cuts, amounts)]
+    return contents(pad(F.pad, input, cuts)) if any(cuts) else packed, rest
+
+
 @override(F.pad)
 def pad(
     func: Function, input: Any, pad: Sequence[Any], mode: str = "constant", value: Any = None
@@ -73,8 +82,8 @@ def pad(
         raise RuntimeError("pad: expected two amounts for each of the last dimensions")
     if mode != "constant" and fill != 0:
         raise RuntimeError(f"pad: mode {mode!r} takes no value")
-    if mode == "circular" and (has_dim(pad) or min(pad) < 0):
-        unsupported("circular padding by negative or per-image amounts")
+    if mode == "circular":
+        packed, pad = _cropped_first(input, pad)
     sides, copied = {}, False
     for index in range(len(pad) // 2):
         axis, margins = rank - 1 - index, tuple(pad[2 * index : 2 * index + 2])
@@ -93,12 +102,13 @@ def pad(
             packed = packed.like(_pad_channels(packed.values, [0, 0] * after + list(margins), fill))
     if not sides:
         return wrap(*packed.like(packed.values if copied else packed.values.clone()))
-    packed = as_sides(packed.like(autocast.for_op(mode, packed.values)), *sides)
-    if packed.shape.fixed == (0, 0):
+    if mode != "reflect" or len(pad) < 6:  # Autocast leaves that one alone.
+        packed = packed.like(autocast.for_op(mode, packed.values))
+    packed = as_sides(packed, *sides)
+    if packed.shape.fixed in ((0,), (0, 0), (0, 0, 0)):
         by_side = {packed.shape.side(axis): margins for axis, margins in sides.items()}
-        return wrap(
-            *_pad_images(packed, by_side.get(0, (0, 0)), by_side.get(1, (0, 0)), mode, fill)
-        )
+        every = [by_side.get(side, (0, 0)) for side in range(len(packed.shape.fixed))]
+        return wrap(*_pad_images(packed, every, mode, fill))
     for axis, margins in sides.items():
         packed = _pad_side(packed, axis, margins, mode, fill)
     return wrap(*packed)

@@ -219,25 +219,27 @@ def prelu(func: Function, input: Any, weight: Tensor) -> Tensor:
     return wrap(*packed.like(func(packed.values.movedim(place, 1), weight).movedim(1, place)))
 
 
-@override(F.dropout2d, F.feature_alpha_dropout)
+@override(F.dropout1d, F.dropout2d, F.dropout3d, F.feature_alpha_dropout)
 def drop_channels(
     func: Function, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    values = nchw(input, name_of(func)).values
+    what, is_alpha = name_of(func), func is F.feature_alpha_dropout
+    sides = min(max(input._shape.rank - 2, 1), 3) if is_alpha else int(what[-2])
+    values = nchw(input, what, sides).values
     if input._shape.batch_axis() != 0:
-        refuse(f"{name_of(func)} of anything but [N, C, H, W]", contents(input))
-    shape = input._geometry.count, values.shape[1], 1, 1
+        refuse(f"{what} of anything but a batch of samples", contents(input))
+    shape = input._geometry.count, values.shape[1], *[1] * sides
     if not 0 <= p <= 1:
         raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
     if not training or p == 0:
         return input
-    if func is F.dropout2d:
+    if not is_alpha:
         mask = func(values.new_ones(shape), p, True)
         return (
             in_place(Tensor.mul_, input, mask) if inplace else commutative(torch.mul, input, mask)
         )
     # The dense op is affine in each channel, so two values of it give its slope and intercept.
-    ends = func(torch.cat([values.new_zeros(shape), values.new_ones(shape)], 3), p, True)
+    ends = func(torch.cat([values.new_zeros(shape), values.new_ones(shape)], -1), p, True)
     result = pointwise(torch.addcmul, ends[..., :1], input, ends.diff())
     return in_place(Tensor.copy_, input, result) if inplace else result
 

@@ -1,5 +1,6 @@
 """Operations that move pixels within an image: resizing and shuffling."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,12 +11,8 @@ from torchragged import _compat, _dynamo
 from torchragged._batch import RaggedBatch, result_of, wrap
 from torchragged._ops import pool, resample
 from torchragged._overrides import autocast
-from torchragged._overrides.arguments import (
-    nchw,
-    pair,
-    planes,
-    restored,
-)
+from torchragged._overrides.arguments import nchw, per_side, planes, restored
+from torchragged._overrides.composing import rank_of
 from torchragged._overrides.registry import Function, named, override
 from torchragged._overrides.windows import dense_on_windows
 from torchragged._packed import (
@@ -29,42 +26,50 @@ from torchragged._shape.dim import count_of, geometry_from, has_dim, table
 from torchragged._shape.geometry import Geometry
 from torchragged._subclass import DIM_OVERRIDES, unsupported
 
-_MODES = ("nearest", "nearest-exact", "bilinear", "bicubic", "area")
+_ANY_RANK = ("nearest", "nearest-exact", "area")
+_SIDES_OF_MODE = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
-def _as_images(input: Tensor, sizes: Sequence[Any], what: str) -> Packed:
-    """A batch as it is, or a plain [N, C, H, W] or [1, C, H, W] that is about to take its sizes."""
+def _as_images(input: Tensor, sizes: Sequence[Any], sides: int, what: str) -> Packed:
+    """A batch as it is, or a plain [N, C, ...] or [1, C, ...] that is about to take its sizes."""
     if isinstance(input, RaggedBatch):
-        return planes(input, what, 4)
-    if input.dim() != 4 or not has_dim(sizes):
-        unsupported(f"{what} of anything but [N, C, H, W] to a batch's size")
-    count, shape = input.shape[0], shapes.IMAGES
-    channels, height, width = input.shape[1:]
-    values = input.permute(0, 2, 3, 1).reshape(-1, channels)
+        return planes(input, what, 2 + sides, sides)
+    if not has_dim(sizes):
+        unsupported(f"{what} of a plain tensor to anything but a batch's size")
+    count, shape = input.shape[0], shapes.spatial_shape(1, sides)
+    channels, *lengths = input.shape[1:]
+    values = input.movedim(1, -1).reshape(-1, channels)
     if count == 1 and count_of(sizes) != 1:  # A table that each image resizes for itself.
-        count, shape = count_of(sizes), shapes.TABLES
+        count, shape = count_of(sizes), shapes.spelled(".." + "#" * sides, (0,) * sides)
         values = values.repeat(count, 1).unsqueeze(1)
-    geometry = Geometry.of(table((height, width), count, what), what)
-    _dynamo.assume(geometry.pixels == count * height * width)
+    geometry = Geometry.of(table(lengths, count, what), what)
+    _dynamo.assume(geometry.pixels == count * math.prod(lengths))
     return Packed(values, geometry, shape)
 
 
-def resized(
-    input: Packed, height: Any, width: Any, what: str, op: Callable[..., Tensor], *options: Any
-) -> Tensor:
-    """Runs an op that takes its output's size. A constant size gives a plain tensor."""
-    source, ragged = input.geometry, has_dim((height, width))
-    if ragged:
-        target = geometry_from((height, width), source.count, what, images=True)
-    else:
-        target = source.uniform(what, height, width)
-    pixels = target.pixels if ragged else source.count * height * width
-    result = op(as_matrix(input.values), source.sizes, target.sizes, pixels, *options)
-    result = with_channels_of(result, input.values)
-    if ragged:
-        return wrap(result, target, input.shape.fresh())
-    uniform = from_uniform(result, input, (height, width))
+def _of_size(rows: Tensor, input: Packed, target: Geometry, sizes: Sequence[Any]) -> Tensor:
+    rows = with_channels_of(rows, input.values)
+    if has_dim(sizes):
+        return wrap(rows, target, input.shape.fresh())
+    uniform = from_uniform(rows, input, sizes)
     return result_of(uniform.like(uniform.values.contiguous()))
+
+
+def resized(
+    input: Packed, sizes: Sequence[Any], what: str, op: Callable[..., Any], *options: Any
+) -> Any:
+    """Runs an op that takes its output's size, and gives one result or a tuple of them. A
+    constant size gives plain tensors."""
+    source = input.geometry
+    if has_dim(sizes):
+        target = geometry_from(sizes, source.count, what, images=True)
+        pixels = target.pixels
+    else:
+        target, pixels = source.uniform(what, *sizes), source.count * math.prod(sizes)
+    result = op(as_matrix(input.values), source.sizes, target.sizes, pixels, *options)
+    if isinstance(result, Tensor):
+        return _of_size(result, input, target, sizes)
+    return tuple([_of_size(rows, input, target, sizes) for rows in result])
 
 
 @override(F.interpolate)
@@ -80,27 +85,33 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    what = "interpolate"
-    if mode not in _MODES:
+    what, sides = "interpolate", rank_of(input) - 2
+    if mode not in _ANY_RANK and mode not in _SIDES_OF_MODE:
         unsupported(f"interpolate in mode {mode!r}")
+    if not 1 <= sides <= 3 or _SIDES_OF_MODE.get(mode, sides) != sides:
+        unsupported(f"interpolate in mode {mode!r} with {sides + 2} dimensions")
     if antialias and mode not in ("bilinear", "bicubic"):
         raise ValueError(f"interpolate: antialias has no meaning in mode {mode!r}")
     if (size is None) == (scale_factor is None):
         raise ValueError("interpolate: give either size or scale_factor")
-    if align_corners is not None and mode not in ("bilinear", "bicubic"):
+    if align_corners is not None and mode in _ANY_RANK:
         raise ValueError(f"interpolate: align_corners has no meaning in mode {mode!r}")
     if recompute_scale_factor and size is not None:
         raise ValueError("interpolate: recompute_scale_factor has no meaning with a size")
-    input = _as_images(input, () if size is None else pair(size), what)
-    scales = None if size is not None else tuple(float(scale) for scale in pair(scale_factor))
-    op: Callable[..., Tensor] = pool.adaptive_avg_pool2d
+    sizes = () if size is None else per_side(size, sides)
+    input = _as_images(input, sizes, sides, what)
+    scales = () if sizes else tuple([float(scale) for scale in per_side(scale_factor, sides)])
+    op: Callable[..., Tensor] = pool.avg_pool
     options: tuple[Any, ...] = ()
     if mode != "area":
         op, input = resample.resize, input.like(autocast.for_op(what, input.values))
+        mode = "bilinear" if mode.endswith("linear") else mode
         mode = f"antialiased {mode}" if antialias else mode
-        options = mode, bool(align_corners), None if recompute_scale_factor else scales
-    if scales is None:
-        return resized(input, *pair(size), what, op, *options)
+        options = mode, bool(align_corners), None if sizes or recompute_scale_factor else scales
+    elif sides == 3:
+        input = input.like(autocast.for_op("pool3d", input.values))
+    if sizes:
+        return resized(input, sizes, what, op, *options)
     source = input.geometry
     target = source.scaled(what, *scales)
     result = op(as_matrix(input.values), source.sizes, target.sizes, target.pixels, *options)

@@ -25,11 +25,13 @@ def dense_on_windows(handler: Handler) -> Handler:
     @functools.wraps(handler)
     def either(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
         windows = type(input) is RaggedBatch and shapes.is_ragged_only_in_front(input._shape)
-        if not windows or kwargs.get("return_indices") or not _is_dense([*args, *kwargs.values()]):
+        if not windows or not _is_dense([*args, *kwargs.values()]):
             return handler(func, input, *args, **kwargs)
         packed = contents(input)
         packed = arranged(packed, ROWS + MERGE * (packed.shape.rank - 1))
         result = func(packed.values, *args, **kwargs)
+        if isinstance(result, tuple):  # Maxima and their indices.
+            return tuple([wrap(*with_dense_windows(packed, part.contiguous())) for part in result])
         return wrap(*with_dense_windows(packed, result.contiguous()))
 
     return either
