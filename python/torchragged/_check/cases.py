@@ -17,6 +17,7 @@ from torchragged.nn.fusion import fuse
 
 _WITHOUT_TF32 = tuple(name for name in PRECISIONS if name != "tf32")
 _CONV_SIZES = (9, 11), (1, 1), (16, 7), (2, 21), (4, 4)
+_VOLUMES = (5, 7, 6), (3, 3, 3), (9, 4, 11)
 _MANY_CHUNKS = (150, 141), (2, 3), (31, 17)
 
 
@@ -141,6 +142,14 @@ def _resize(mode: str, scale: float, antialias: bool = False) -> list[Case]:
     return _wide_and_narrow(f"antialiased {mode}" if antialias else mode, resize)
 
 
+def _on_volumes(name: str, function: Callable[..., Tensor], **options: Any) -> list[Case]:
+    return _wide_and_narrow(name, partial(function, **options), sizes=_VOLUMES)
+
+
+def _unpooled(x: Tensor) -> Tensor:
+    return F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2, output_size=x.shape)
+
+
 def _attention(x: Tensor) -> Tensor:
     heads = x.flatten(2).unflatten(1, (2, -1))
     scores = (heads.mT @ heads / 16).softmax(-1)
@@ -245,6 +254,16 @@ FAMILIES = {
         *_resize("bicubic", 0.75),
         *_resize("bilinear", 0.7, antialias=True),
         *_resize("bicubic", 1.6, antialias=True),
+    ]),
+    "volume layers": Family([
+        *_on_volumes("maximum", F.max_pool3d, kernel_size=3, stride=2, padding=1),
+        *_on_volumes("average", F.avg_pool3d, kernel_size=2, ceil_mode=True),
+        *_on_volumes("unpooling", _unpooled),
+        Case("large windows", lambda x: F.adaptive_avg_pool3d(x, (1, 2, 1)), 8,
+             sizes=((40, 6, 30), (2, 2, 3))),
+        *_on_volumes("nearest", F.interpolate, scale_factor=2),
+        *_on_volumes("trilinear", F.interpolate, scale_factor=1.5, mode="trilinear"),
+        *_on_volumes("reflect", F.pad, pad=(2, 1, 1, 0, 1, 2), mode="reflect"),
     ]),
     "products": Family([
         Case("attention's scores", _attention),

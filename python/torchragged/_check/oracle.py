@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchragged._batch import RaggedBatch
 
-Sizes = tuple[tuple[int, int], ...]
+Sizes = tuple[tuple[int, ...], ...]  # Of signals, images or volumes.
 # Each quantity that is compared, in a piece for each image, or in one piece.
 Quantities = dict[str, Sequence[Tensor]]
 
@@ -101,8 +101,8 @@ def expect(case: Case, coarse: bool) -> Expected:
 
 
 def compute(case: Case, expected: Expected, dtype: torch.dtype, device: torch.device) -> Quantities:
-    packed = RaggedBatch.from_images([image.detach().to(dtype) for image in expected.images])
-    values = packed.values().to(device).repeat(case.copies, 1).requires_grad_(case.backward)
+    packed = torch.cat([image.detach().flatten(1).T for image in expected.images])
+    values = packed.to(device, dtype).repeat(case.copies, 1).requires_grad_(case.backward)
     sizes = case.sizes * case.copies
     parameters = []
     for parameter in expected.parameters:
