@@ -70,7 +70,7 @@ def features(packed: Packed, dim: int, length: int, what: str) -> Packed:
     return with_constant_length(packed, axis, length, message)
 
 
-def _spatial_name(sides: int) -> str:
+def spatial_name(sides: int) -> str:
     return f"[N, C, {', '.join(SIDE_NAMES[sides])}]"
 
 
@@ -84,7 +84,7 @@ def planes(value: Any, what: str, rank: int | None = None, sides: int = 2) -> Pa
         wanted = ["dimension is not L", "two dimensions are not H and W"]
         wanted.append("three dimensions are not D, H and W")
         if rank:
-            refuse(f"{what} of anything but {_spatial_name(sides)}", packed)
+            refuse(f"{what} of anything but {spatial_name(sides)}", packed)
         refuse(f"{what} where the last {wanted[sides - 1]}", packed)
     return arranged(packed, MERGE * (shape.rank - sides) + SIDE * sides)
 
@@ -108,7 +108,7 @@ def nchw(value: Any, what: str, sides: int = 2) -> Packed:
     if packed.values.dim() == 2:
         return packed
     if packed.values.shape[1] != 1:
-        refuse(f"{what} of anything but {_spatial_name(sides)}", packed)
+        refuse(f"{what} of anything but {spatial_name(sides)}", packed)
     return Packed(packed.values.squeeze(1), packed.geometry, packed.shape)
 
 

@@ -1,7 +1,25 @@
-"""Fused layers. Each takes a RaggedBatch or a plain [N, C, H, W] tensor."""
+"""Fused layers. Each takes a RaggedBatch or a plain tensor."""
 
 from torchragged.nn import functional
-from torchragged.nn.layers import Conv2d, GlobalAvgPool2d, SampleNorm
+from torchragged.nn.layers import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    GlobalAvgPool1d,
+    GlobalAvgPool2d,
+    GlobalAvgPool3d,
+    SampleNorm,
+)
 from torchragged.nn.normalize import Normalize
 
-__all__ = ["Conv2d", "GlobalAvgPool2d", "Normalize", "SampleNorm", "functional"]
+__all__ = [
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "GlobalAvgPool1d",
+    "GlobalAvgPool2d",
+    "GlobalAvgPool3d",
+    "Normalize",
+    "SampleNorm",
+    "functional",
+]

@@ -9,13 +9,14 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from torchragged import _compat
+from torchragged.nn import layers
 from torchragged.nn._guards import Guards
 from torchragged.nn._rewrite import Fusion, fold, rewrite
-from torchragged.nn.layers import Conv2d, InstanceNorm, PooledConv2d, SampleNorm
+from torchragged.nn.layers import InstanceNorm, SampleNorm
 from torchragged.nn.tracing import is_inert, trace
 
 
-class LiveConv2d(Conv2d):
+class _Live(layers._Fused):
     eps: float
 
     def forward(self, input: Tensor, residual: Any = None, *, tensors: Any = ()) -> Tensor:
@@ -23,8 +24,37 @@ class LiveConv2d(Conv2d):
         return self._convolve(input, residual, weight, bias)
 
 
-class LivePooledConv2d(LiveConv2d, PooledConv2d):
+class LiveConv1d(_Live, layers.Conv1d):
     pass
+
+
+class LiveConv2d(_Live, layers.Conv2d):
+    pass
+
+
+class LiveConv3d(_Live, layers.Conv3d):
+    pass
+
+
+class LivePooledConv1d(_Live, layers.PooledConv1d):
+    pass
+
+
+class LivePooledConv2d(_Live, layers.PooledConv2d):
+    pass
+
+
+class LivePooledConv3d(_Live, layers.PooledConv3d):
+    pass
+
+
+# By kind and whether it is live, for one to three sides.
+_CONVOLUTIONS = {
+    ("conv", False): (layers.Conv1d, layers.Conv2d, layers.Conv3d),
+    ("conv", True): (LiveConv1d, LiveConv2d, LiveConv3d),
+    ("pooled", False): (layers.PooledConv1d, layers.PooledConv2d, layers.PooledConv3d),
+    ("pooled", True): (LivePooledConv1d, LivePooledConv2d, LivePooledConv3d),
+}
 
 
 class LiveSampleNorm(SampleNorm):
@@ -41,16 +71,16 @@ def empty_layer(fusion: Fusion, weight: Any, *, live: bool) -> nn.Module:
     options = {**fusion.options, "device": "meta"}
     layer: Any
     if fusion.kind == "norm":
-        groups, one_image = options.pop("groups"), options.pop("one_image")
+        groups, sides = options.pop("groups"), options.pop("layer_sides")
         kinds = (LiveSampleNorm, LiveInstanceNorm) if live else (SampleNorm, InstanceNorm)
         channels = (groups or 1) if weight is None else len(weight)
         layer = kinds[groups is None](groups or channels, channels, **options)
-        layer._takes_one_image = one_image
+        layer._takes_one_image, layer._sides = sides is not None, sides
     else:
         keeps_dtype = options.pop("keeps_dtype")
-        convs = (LiveConv2d, LivePooledConv2d) if live else (Conv2d, PooledConv2d)
         shape = weight.shape[1] * options["groups"], weight.shape[0], tuple(weight.shape[2:])
-        layer = convs[fusion.kind == "pooled"](*shape, **options)
+        layer = _CONVOLUTIONS[fusion.kind, live][weight.dim() - 3](*shape, **options)
+        layer._needs_batch = len(fusion.recipe.paths) > 2 and weight.dim() != 4
         layer._keeps_dtype = keeps_dtype
         if live:
             layer.eps = fusion.recipe.eps

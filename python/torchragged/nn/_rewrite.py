@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from torchragged._ops.reduce import wide_type
 from torchragged.nn import functional
-from torchragged.nn.layers import batch_norm_2d, instance_norm_2d
+from torchragged.nn.layers import batch_norm_layer, instance_norm_layer
 from torchragged.nn.tracing import Trace, augmented
 
 _ACTIVATIONS = {
@@ -28,6 +28,13 @@ _ACTIVATIONS = {
     F.gelu: "gelu",
     F.hardswish: "hardswish",
 }
+CONVOLUTIONS = torch.conv1d, torch.conv2d, torch.conv3d
+_ADAPTIVE_POOLS = F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d
+_GLOBAL_POOLS = (
+    functional.global_avg_pool1d,
+    functional.global_avg_pool2d,
+    functional.global_avg_pool3d,
+)
 _CONV = {"weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 # torch ends the name of whatever writes to an argument with `_`, but for these, which may.
 _QUIET_WRITERS = ("setitem", "batch_norm", "instance_norm", "embedding", "rrelu", "fake_quant")
@@ -61,7 +68,9 @@ def fold(
     scale = scale if gain is None else scale * gain
     bias = (-mean.to(dtype) if bias is None else bias - mean.to(dtype)) * scale
     bias = bias if shift is None else bias + shift
-    return (weight * scale.view(-1, 1, 1, 1)).to(weight.dtype), bias.to(weight.dtype)
+    return (weight * scale.view(-1, *[1] * (weight.dim() - 1))).to(weight.dtype), bias.to(
+        weight.dtype
+    )
 
 
 def _is_call(node: fx.Node | None, *targets: Any) -> bool:
@@ -76,7 +85,7 @@ def _only_user(node: fx.Node) -> Any:
 
 def _by_name(node: Any) -> dict[str, Any]:
     """A call's arguments after the first."""
-    if node.target is torch.conv2d:
+    if node.target in CONVOLUTIONS:
         return {**_CONV, **dict(zip(_CONV, node.args[1:])), **node.kwargs}
     if not inspect.isfunction(node.target):
         return dict(node.kwargs)
@@ -121,7 +130,7 @@ def rewrite(traced: Trace, *, live: bool) -> dict[fx.Node, Fusion]:
     """The new nodes, whose targets the caller sets. `live` ones are passed the model's tensors."""
     rewriter = _Rewriter(traced, live)
     for node in list(traced.graph.nodes):
-        if _is_call(node, torch.conv2d):
+        if _is_call(node, *CONVOLUTIONS):
             rewriter.fuse_convolution(node)
         elif _is_call(node, F.group_norm, F.instance_norm):
             rewriter.fuse_norm(node)
@@ -129,7 +138,8 @@ def rewrite(traced: Trace, *, live: bool) -> dict[fx.Node, Fusion]:
         if node.op == "get_attr" and not node.users:
             traced.graph.erase_node(node)
         elif node.meta.get("layer"):
-            node.target = batch_norm_2d if node.target is F.batch_norm else instance_norm_2d
+            node.target = batch_norm_layer if node.target is F.batch_norm else instance_norm_layer
+            node.update_kwarg("sides", node.meta["layer"])
     return rewriter.fusions
 
 
@@ -162,12 +172,16 @@ class _Rewriter:
         chain.append(user)
         return _ACTIVATIONS[user.target]
 
-    def _take_batch_norm(self, chain: list[fx.Node]) -> tuple[list[fx.Node | None], float]:
+    def _take_batch_norm(
+        self, chain: list[fx.Node], sides: int
+    ) -> tuple[list[fx.Node | None], float]:
         user, names = _only_user(chain[-1]), ("running_mean", "running_var", "weight", "bias")
         norm = _constants(user, names) if _is_call(user, F.batch_norm) else None
         if norm is None or norm["training"] or norm["running_mean"] is None:
             return [], 0
-        if self.live and not self._can_wait(chain, user):
+        if user.meta.get("layer", sides) != sides or (
+            self.live and not self._can_wait(chain, user)
+        ):
             return [], 0
         chain.append(user)
         return [norm[name] for name in names], norm["eps"]
@@ -186,12 +200,13 @@ class _Rewriter:
         chain.append(user)
         return others[0]
 
-    def _take_pool(self, chain: list[fx.Node]) -> bool | None:
-        """Whether the global average keeps H and W as ones, or None if there is none."""
+    def _take_pool(self, chain: list[fx.Node], sides: int) -> bool | None:
+        """Whether the global average keeps the sides as ones, or None if there is none."""
         user, keepdim = _only_user(chain[-1]), None
-        if _is_call(user, F.adaptive_avg_pool2d):
-            keepdim = True if _by_name(user)["output_size"] in (1, (1, 1), [1, 1]) else None
-        elif _is_call(user, functional.global_avg_pool2d):
+        if _is_call(user, _ADAPTIVE_POOLS[sides - 1]):
+            size = user.args[1] if len(user.args) > 1 else user.kwargs.get("output_size")
+            keepdim = True if size in (1, (1,) * sides, [1] * sides) else None
+        elif _is_call(user, _GLOBAL_POOLS[sides - 1]):
             keepdim = _by_name(user)["keepdim"] if _by_name(user)["mask"] is None else None
         elif _is_call(user, torch.mean, "mean"):
             given = {
@@ -200,7 +215,8 @@ class _Rewriter:
                 **user.kwargs,
             }
             dims = given.pop("dim", None)
-            spatial = isinstance(dims, (tuple, list)) and set(dims) in ({2, 3}, {-1, -2})
+            dims = set(dims if isinstance(dims, (tuple, list)) else [dims])
+            spatial = dims in (set(range(2, 2 + sides)), set(range(-sides, 0)))
             keepdim = given["keepdim"] if spatial and len(given) == 1 else None
         if not isinstance(keepdim, bool):
             return None
@@ -211,12 +227,13 @@ class _Rewriter:
         options, chain = _constants(node, ("weight", "bias")), [node]
         if options is None:
             return
-        statistics, eps = self._take_batch_norm(chain)
+        sides = 1 + CONVOLUTIONS.index(node.target)
+        statistics, eps = self._take_batch_norm(chain, sides)
         residual = self._take_residual(chain)
         place = chain[-1] if self.live or residual is not None else node
         options["keeps_dtype"] = residual is not None and may_write(place, self.traced)
         options["activation"] = self._take_activation(chain)
-        keepdim = self._take_pool(chain)
+        keepdim = self._take_pool(chain, sides)
         if keepdim is not None:
             options["keepdim"] = keepdim
         if len(chain) > 1:
@@ -230,7 +247,7 @@ class _Rewriter:
         if norm is None or activation is None or not norm.get("use_input_stats", True):
             return
         options = {"groups": norm.get("num_groups"), "eps": norm["eps"], "activation": activation}
-        options["one_image"] = "layer" in node.meta
+        options["layer_sides"] = node.meta.get("layer")
         self._replace(chain, node, None, [norm["weight"], norm["bias"]], 0, "norm", options)
 
     def _replace(

@@ -11,12 +11,12 @@ from torchragged.nn._copying import copy_model
 from torchragged.nn._guards import reachable
 from torchragged.nn._migration import unfold_old_state
 from torchragged.nn._part import Part, member
-from torchragged.nn._rewrite import Fusion, may_write, rewrite
+from torchragged.nn._rewrite import CONVOLUTIONS, Fusion, may_write, rewrite
 from torchragged.nn._whole import FusedModel, settings
 from torchragged.nn.tracing import METADATA, Trace, only_runs_forward, trace
 
 # Their results share no memory with their operands.
-_FRESH: set[Any] = {torch.conv2d, F.batch_norm, F.group_norm, F.instance_norm, F.linear}
+_FRESH: set[Any] = {*CONVOLUTIONS, F.batch_norm, F.group_norm, F.instance_norm, F.linear}
 _FRESH |= {"sum", "mean", "size", operator.sub, operator.truediv}
 
 

@@ -11,10 +11,9 @@ from torchragged._overrides import autocast
 from torchragged.nn import functional
 
 
-class Conv2d(torch.nn.Conv2d):
-    """`torch.nn.Conv2d` with a residual and an activation in its epilogue."""
-
+class _Fused(torch.nn.modules.conv._ConvNd):
     _keeps_dtype = False  # For `fuse`: the sum was `+=`, which a wider residual does not widen.
+    _needs_batch = False  # For `fuse`: without N, the folded norm would take C for it.
 
     def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -27,18 +26,21 @@ class Conv2d(torch.nn.Conv2d):
     def _convolve(
         self, input: Tensor, residual: Any, weight: Tensor, bias: Any, pooled: bool = False
     ) -> Tensor:
+        sides = len(self.kernel_size)
+        if self._needs_batch and isinstance(input, Tensor) and input.dim() != 2 + sides:
+            raise ValueError(f"expected {2 + sides}D input (got {input.dim()}D input)")
         padding: Any = self.padding
         if self.padding_mode != "zeros":
             input, padding = F.pad(input, self._margins(), self.padding_mode), 0
         layer = weight, bias, self.stride, padding, self.dilation, self.groups
-        output = functional._conv2d(input, layer, residual, self.activation, pooled)
+        output = functional._convolve(sides, input, layer, residual, self.activation, pooled)
         if self._keeps_dtype and output.dtype != (dtype := autocast.convolution_dtype(weight)):
             return output.to(dtype)
         return output
 
     def _margins(self) -> list[int]:
         margins = []
-        for axis in (1, 0):
+        for axis in reversed(range(len(self.kernel_size))):
             if isinstance(self.padding, str):
                 same = self.padding == "same"
                 total = self.dilation[axis] * (self.kernel_size[axis] - 1) if same else 0
@@ -51,8 +53,20 @@ class Conv2d(torch.nn.Conv2d):
         return f"{super().extra_repr()}, activation={self.activation!r}"
 
 
-class PooledConv2d(Conv2d):
-    """For `fuse`: Conv2d and then the global average, without a feature map between them."""
+class Conv1d(_Fused, torch.nn.Conv1d):
+    """`torch.nn.Conv1d` with a residual and an activation in its epilogue, for `[N, C, L]`."""
+
+
+class Conv2d(_Fused, torch.nn.Conv2d):
+    """`torch.nn.Conv2d` with a residual and an activation in its epilogue, for `[N, C, H, W]`."""
+
+
+class Conv3d(_Fused, torch.nn.Conv3d):
+    """`torch.nn.Conv3d` with a residual and an activation in its epilogue: `[N, C, D, H, W]`."""
+
+
+class _Pooled(_Fused):
+    """For `fuse`: a convolution and then the global average, without a feature map between them."""
 
     def __init__(self, *args: Any, keepdim: bool, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -62,18 +76,46 @@ class PooledConv2d(Conv2d):
         self, input: Tensor, residual: Any, weight: Tensor, bias: Any, pooled: bool = True
     ) -> Tensor:
         means = super()._convolve(input, residual, weight, bias, pooled)
-        return means[..., None, None] if self.keepdim else means
+        return means[(..., *[None] * len(self.kernel_size))] if self.keepdim else means
 
 
-class GlobalAvgPool2d(torch.nn.Module):
-    """The mean of each image's own pixels, under an optional mask: see `global_avg_pool2d`."""
+class PooledConv1d(_Pooled, Conv1d):
+    pass
 
+
+class PooledConv2d(_Pooled, Conv2d):
+    pass
+
+
+class PooledConv3d(_Pooled, Conv3d):
+    pass
+
+
+class _GlobalAvgPool(torch.nn.Module):
     def __init__(self, *, keepdim: bool = False) -> None:
         super().__init__()
         self.keepdim = keepdim
 
+
+class GlobalAvgPool1d(_GlobalAvgPool):
+    """`[N, C, L]` to `[N, C]`, under an optional mask: see `global_avg_pool1d`."""
+
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+        return functional.global_avg_pool1d(input, mask, keepdim=self.keepdim)
+
+
+class GlobalAvgPool2d(_GlobalAvgPool):
+    """`[N, C, H, W]` to `[N, C]`, under an optional mask: see `global_avg_pool2d`."""
+
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         return functional.global_avg_pool2d(input, mask, keepdim=self.keepdim)
+
+
+class GlobalAvgPool3d(_GlobalAvgPool):
+    """`[N, C, D, H, W]` to `[N, C]`, under an optional mask: see `global_avg_pool3d`."""
+
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+        return functional.global_avg_pool3d(input, mask, keepdim=self.keepdim)
 
 
 class SampleNorm(torch.nn.GroupNorm):
@@ -100,33 +142,36 @@ class InstanceNorm(SampleNorm):
     """For `fuse`: a group for each channel of the input, however many it has."""
 
     _takes_one_image = False  # As `nn.InstanceNorm2d` does, and `F.instance_norm` does not.
+    _sides = 2
 
     def _normalize(self, input: Tensor, weight: Any, bias: Any) -> Tensor:
-        if self._takes_one_image and _is_one_image(input):
+        if self._takes_one_image and _is_one_image(input, self._sides):
             return self._normalize(input.unsqueeze(0), weight, bias).squeeze(0)
         return functional.sample_norm(
             input, input.size(1), weight, bias, self.eps, activation=self.activation
         )
 
 
-def _is_one_image(input: Any) -> bool:
+def _is_one_image(input: Any, sides: int) -> bool:
     if not isinstance(input, Tensor):  # fx's proxy has no rank.
         return False
-    if input.dim() not in (3, 4):
-        raise ValueError(f"expected 3D or 4D input (got {input.dim()}D input)")
-    return input.dim() == 3
+    if input.dim() not in (1 + sides, 2 + sides):
+        raise ValueError(f"expected {1 + sides}D or {2 + sides}D input (got {input.dim()}D input)")
+    return input.dim() == 1 + sides
 
 
-def instance_norm_2d(input: Tensor, **options: Any) -> Tensor:
-    """For `fuse`: what `nn.InstanceNorm2d` computes."""
-    if _is_one_image(input):
+def instance_norm_layer(input: Tensor, sides: int = 2, **options: Any) -> Tensor:
+    """For `fuse`: what `nn.InstanceNorm2d` computes, or the layer for so many `sides`."""
+    if _is_one_image(input, sides):
         return F.instance_norm(input.unsqueeze(0), **options).squeeze(0)
     return F.instance_norm(input, **options)
 
 
-def batch_norm_2d(input: Tensor, *tensors: Any, eps: float) -> Tensor:
-    """For `fuse`: what `nn.BatchNorm2d` computes in eval mode."""
-    if isinstance(input, Tensor) and input.dim() != 4:
-        raise ValueError(f"expected 4D input (got {input.dim()}D input)")
+def batch_norm_layer(input: Tensor, *tensors: Any, eps: float, sides: int = 2) -> Tensor:
+    """For `fuse`: what `nn.BatchNorm2d` computes in eval mode, or the layer for so many `sides`."""
+    ranks = (2, 3) if sides == 1 else (2 + sides,)
+    if isinstance(input, Tensor) and input.dim() not in ranks:
+        expected = " or ".join([f"{rank}D" for rank in ranks])
+        raise ValueError(f"expected {expected} input (got {input.dim()}D input)")
     mean, variance, weight, bias = tensors
     return F.batch_norm(input, mean, variance, weight, bias, eps=eps)

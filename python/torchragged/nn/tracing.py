@@ -29,8 +29,12 @@ from torchragged.nn._python import (
 
 # torch's layers that are traced through, so that a pattern has only its functional form to match.
 OPENED = (
+    nn.AdaptiveAvgPool1d,
     nn.AdaptiveAvgPool2d,
+    nn.AdaptiveAvgPool3d,
+    nn.Conv1d,
     nn.Conv2d,
+    nn.Conv3d,
     nn.GELU,
     nn.GroupNorm,
     nn.Hardswish,
@@ -40,6 +44,9 @@ OPENED = (
     nn.Sigmoid,
     nn.SiLU,
 )
+# With the number of sides that each takes.
+_BATCH_NORMS = {nn.BatchNorm1d: 1, nn.BatchNorm2d: 2, nn.BatchNorm3d: 3}
+_INSTANCE_NORMS = {nn.InstanceNorm1d: 1, nn.InstanceNorm2d: 2, nn.InstanceNorm3d: 3}
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _LOOKUPS = "__getitem__ __iter__ __len__ __contains__ keys values items children named_children"
 _CONTAINER_METHODS = {
@@ -331,18 +338,22 @@ class Trace(Python):
     def _call_known(self, module: nn.Module, input: Any) -> Any:
         """The functional form of the layers whose own `forward` branches on its input's rank."""
         kind, get = type(module), functools.partial(self.read, module)
-        if kind in (nn.Dropout, nn.Dropout2d) and not get("training"):
+        if kind in (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d) and not get("training"):
             return input
-        if kind is nn.BatchNorm2d and not get("training") and get("track_running_stats"):
+        if kind in _BATCH_NORMS and not get("training") and get("track_running_stats"):
             statistics = get("running_mean"), get("running_var")
             if None not in (module.running_mean, module.running_var):
                 affine = get("weight"), get("bias")
                 return _of_layer(
-                    self.call(F.batch_norm, input, *statistics, *affine, eps=get("eps"))
+                    self.call(F.batch_norm, input, *statistics, *affine, eps=get("eps")),
+                    _BATCH_NORMS[kind],
                 )
-        if kind is nn.InstanceNorm2d and not get("track_running_stats"):
+        if kind in _INSTANCE_NORMS and not get("track_running_stats"):
             affine_by_name = {"weight": get("weight"), "bias": get("bias")}
-            return _of_layer(self.call(F.instance_norm, input, **affine_by_name, eps=get("eps")))
+            return _of_layer(
+                self.call(F.instance_norm, input, **affine_by_name, eps=get("eps")),
+                _INSTANCE_NORMS[kind],
+            )
         return None
 
     def rely_on(self, module: nn.Module) -> None:
@@ -352,9 +363,9 @@ class Trace(Python):
             self.guards[Guard, id(module), "inplace"] = Guard(module, "inplace", module.inplace)
 
 
-def _of_layer(result: Symbol) -> Symbol:
+def _of_layer(result: Symbol, sides: int) -> Symbol:
     """Unlike its function, a 2d norm takes `[C, H, W]` for one image, or refuses it."""
-    result.node.meta["layer"] = True
+    result.node.meta["layer"] = sides
     return result
 
 
