@@ -31,6 +31,7 @@ from benchmarks import (
     scaling,
     steps,
     threads,
+    volumes,
 )
 from benchmarks.report import run_table
 from benchmarks.settings import Settings
@@ -44,6 +45,7 @@ PARTS = {
         models,
         attention,
         products,
+        volumes,
         fusion,
         adapt,
         exact,

@@ -53,6 +53,17 @@ def conv(inputs: int, outputs: int, kernel: int, **options: int) -> Case:
     )
 
 
+def _conv3d(inputs: int, outputs: int, **options: int) -> Case:
+    settings = "".join(f", {name} {value}" for name, value in options.items())
+    return Case(
+        f"3x3x3 from {inputs} to {outputs} channels{settings}",
+        partial(F.conv3d, padding=1, **options),
+        inputs,
+        ((outputs, inputs // options.get("groups", 1), 3, 3, 3), (outputs,)),
+        _VOLUMES,
+    )
+
+
 def _large(case: Case, pixels: int) -> Case:
     """With so many input pixels that a card chooses the tiles of a real batch."""
     sizes = (7, 9), (5, 4), (12, 8)
@@ -208,6 +219,12 @@ FAMILIES = {
         conv(11, 13, 3),
         replace(conv(10, 16, 5), channels_last=False),
         Case("transposed", _transposed, 16, ((16, 12, 4, 4), (12,)), _CONV_SIZES),
+    ], tuple(PRECISIONS)),
+    "volume convolution": Family([
+        _conv3d(16, 40),
+        _conv3d(1, 8, stride=2),
+        _conv3d(8, 8, groups=8),
+        Case("transposed", partial(F.conv_transpose3d, stride=2), 8, ((8, 8, 2, 2, 2),), _VOLUMES),
     ], tuple(PRECISIONS)),
     "few channels": Family([
         conv(3, 64, 7, stride=2),
