@@ -134,7 +134,7 @@ ON_PACKED_VALUES = f"{CHANNELS.strip()}{LOSSES.rstrip()}".splitlines()
 
 # What has no right answer on packed values, and so must raise.
 UNSUPPORTED = """
-torch.fft.fft2(x)
+torch.fft.fftn(x)
 x.mean(0)
 x.view(n, 4, 5, 7)
 x.squeeze()
@@ -145,7 +145,6 @@ torch.linalg.norm(x, 2, (2, 3))
 x.numpy()
 x.tolist()
 bool(x)
-torch.where(x > 0)
 torch.add(x, 1, out=x)
 x.as_subclass(torch.Tensor)
 F.linear(x, torch.ones(4, 4).double())

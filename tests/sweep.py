@@ -56,7 +56,7 @@ def _facts(value):
         return [type(value), value.requires_grad, *value._items()]
     if isinstance(value, (tuple, list)):
         return [isinstance(value, tuple), *map(_facts, value)]
-    if type(value).__name__ == "Dim":
+    if type(value).__qualname__ == "Dim":
         return [type(value), value.dtype, *value.tolist()]
     constant = (torch.Tensor, int, float, complex, str, torch.dtype, torch.device, type)
     return [type(value), value if isinstance(value, constant) else None]

@@ -24,7 +24,7 @@ from torchragged._packed import (
     padded,
     to_plain,
 )
-from torchragged._packing import pack_checked, unpadded
+from torchragged._packing import listed, pack_checked, unpadded
 from torchragged._shape.arrangement import for_users
 from torchragged._shape.dim import lengths
 from torchragged._shape.geometry import Geometry
@@ -53,19 +53,22 @@ class RaggedBatch(Subclass):
         raise TypeError("make a RaggedBatch with from_images, from_packed or from_padded")
 
     @staticmethod
-    def from_images(images: Sequence[Tensor]) -> RaggedBatch:
-        """Packs `[C, H, W]` images, or `[H, W]` masks, into a new buffer. Differentiable."""
-        return wrap(*pack_checked(list(images)))
+    def from_images(images: Sequence[Tensor] | Tensor) -> RaggedBatch:
+        """Packs `[C, H, W]` images, or `[H, W]` masks, into a new buffer. Differentiable.
+
+        They come as a sequence, or as a nested tensor of either layout.
+        """
+        return wrap(*pack_checked(listed(images)))
 
     @staticmethod
-    def from_volumes(volumes: Sequence[Tensor]) -> RaggedBatch:
+    def from_volumes(volumes: Sequence[Tensor] | Tensor) -> RaggedBatch:
         """Packs `[C, D, H, W]` volumes, or `[D, H, W]` label maps. Differentiable."""
-        return wrap(*pack_checked(list(volumes), 3))
+        return wrap(*pack_checked(listed(volumes), 3))
 
     @staticmethod
-    def from_signals(signals: Sequence[Tensor]) -> RaggedBatch:
+    def from_signals(signals: Sequence[Tensor] | Tensor) -> RaggedBatch:
         """Packs `[C, L]` signals, or `[L]` ones. Differentiable."""
-        return wrap(*pack_checked(list(signals), 1))
+        return wrap(*pack_checked(listed(signals), 1))
 
     @staticmethod
     def from_packed(values: Tensor, image_sizes: Any) -> RaggedBatch:

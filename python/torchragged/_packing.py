@@ -28,6 +28,11 @@ def _on_host(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
+def listed(items: Sequence[Tensor] | Tensor) -> list[Tensor]:
+    """A nested tensor of the strided layout cannot be iterated."""
+    return list(items.unbind() if isinstance(items, Tensor) and items.is_nested else items)
+
+
 def pack_checked(
     items: list[Any],
     sides: int = 2,

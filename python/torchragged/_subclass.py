@@ -86,7 +86,7 @@ class Subclass(Tensor):
                     method, types, (args[0], *rest), named
                 )
             # Not NotImplementedError, which `hasattr` would pass on.
-            raise AttributeError(f"a {cls.__name__} has no attribute {name_of(func)}")
+            raise AttributeError(f"a {cls.__qualname__} has no attribute {name_of(func)}")
         cls._refuse(name_of(func))
 
     @staticmethod

@@ -27,8 +27,9 @@ def test_unsupported_operations_point_to_per_image(line):
 
 
 def test_a_size_is_not_a_scalar_argument():
-    with pytest.raises((TypeError, NotImplementedError)):
-        evaluate_refused("torch.arange(h)")
+    for line in ("torch.arange(h)", "torch.arange(0, h, 2)", "torch.linspace(0, 1, h)"):
+        with pytest.raises((TypeError, NotImplementedError), match=r"torchragged\.per_image"):
+            evaluate_refused(line)
 
 
 def test_the_error_names_the_operation():

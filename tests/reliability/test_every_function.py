@@ -27,8 +27,11 @@ NOT_PER_IMAGE = """
     T values __getitem__ __setitem__ __reversed__
 """
 # With no dimension, or with 0 or -1, these do not leave a result for each image in dimension 0.
-SPANS_IMAGES = "argmax argmin flatten flip ravel reshape tile topk unsqueeze unsqueeze_ view"
-ACTS_ON_DIMENSION_0 = "flipud nanquantile quantile rot90 vsplit"
+SPANS_IMAGES = """
+    argmax argmin fft_fftshift fft_ifftshift flatten flip ravel reshape tile topk unsqueeze
+    unsqueeze_ view where
+"""
+ACTS_ON_DIMENSION_0 = "argwhere flipud histc nanquantile nonzero quantile rot90 unique vsplit"
 
 
 def call(function, x, y, arguments):
@@ -98,6 +101,8 @@ def compare(function, x, y, arguments, result):
             assert len(actual) == len(x)
             for image, wanted in zip(actual, expected):
                 assert image.dtype == wanted.dtype
+                if name.startswith("fft_") and wanted.is_complex():  # It is not exact.
+                    image, wanted = (torch.stack([z.real, z.imag], -1) for z in (image, wanted))
                 assert_close(image[None], wanted)
 
 

@@ -137,7 +137,7 @@ def _call_builtin(call: Function, self: Any, tx: Any, args: Any, kwargs: Any) ->
 
 def _choose(choose: Function, self: Any, tx: Any, *pair: Any) -> Any:
     """Dynamo reads `max(a, b)` as a maximum of elements. That suits sizes, but not pixels."""
-    if any(x is not None and _is_ours(x) and _type_of(x).__name__ != "Dim" for x in pair):
+    if any(x is not None and _is_ours(x) and _type_of(x).__qualname__ != "Dim" for x in pair):
         _leave_to_eager_mode("Python's max and min of batches")
     return choose(self, tx, *pair)
 

@@ -11,10 +11,17 @@ from torchragged._matching import joinable
 from torchragged._ops import scan
 from torchragged._overrides import autocast, image_reductions
 from torchragged._overrides.along_channels import wrap_results
-from torchragged._overrides.arguments import along_channel, batch_of, dense, within_items
+from torchragged._overrides.arguments import along_channel, batch_of, dense, refuse, within_items
 from torchragged._overrides.lines import Lines, checked_rows, lines_along
 from torchragged._overrides.registry import Function, named, override
-from torchragged._packed import Packed, as_matrix, from_plain, with_channels_of
+from torchragged._packed import (
+    Packed,
+    as_constant,
+    as_matrix,
+    from_plain,
+    to_plain,
+    with_channels_of,
+)
 from torchragged._shape.dim import Dim, has_dim
 from torchragged._subclass import name_of, unsupported
 
@@ -209,9 +216,19 @@ def _rows_for(source: Lines, index: Lines) -> Tensor:
     return checked_rows(index.packed.values, starts, lengths, source.packed.geometry.pixels)
 
 
+def _beside(input: Tensor, index: Any, what: str) -> Packed:
+    """A plain input, such as a histogram, that has a part for each image of a ragged index."""
+    if isinstance(input, Dim):
+        unsupported(f"{what} of a size")
+    like = contents(batch_of(index, what))
+    if input.dim() != like.shape.rank:
+        raise RuntimeError(f"{what}: the index must have as many dimensions as the input")
+    return from_plain(input, like, True, what)
+
+
 @override(*named("gather"))
 def gather(func: Function, input: Any, dim: int, index: Any, sparse_grad: bool = False) -> Tensor:
-    packed = contents(batch_of(input, "gather"))
+    packed = contents(input) if isinstance(input, RaggedBatch) else _beside(input, index, "gather")
     axis = packed.shape.axis(dim)
     if not isinstance(index, Tensor):
         raise TypeError(f"gather: the index must be a tensor, not a {type(index).__name__}")
@@ -230,8 +247,32 @@ def gather(func: Function, input: Any, dim: int, index: Any, sparse_grad: bool =
 
 @override(*named("scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_"))
 def scatter(func: Function, input: Any, dim: int, index: Any, *args: Any, **kwargs: Any) -> Tensor:
-    what, batch = name_of(func), batch_of(input, "scatter into a plain tensor")
-    given = for_writing(batch) if what.endswith("_") else contents(batch)
+    what = name_of(func)
+    if isinstance(input, RaggedBatch):
+        given = for_writing(input) if what.endswith("_") else contents(input)
+        packed = _scattered(func, given, dim, index, args, kwargs)
+        if not what.endswith("_"):
+            return wrap(*packed)
+        written(packed)
+        return input
+    if not isinstance(index, RaggedBatch):
+        unsupported(f"{what} of a batch into a plain tensor by a plain index")
+    given = _beside(input.clone() if what.endswith("_") else input, index, what)
+    if given.shape.batch_axis() is None and given.geometry.count > 1:
+        refuse(f"{what} into one plain tensor, by an index without a batch axis", contents(index))
+    packed = _scattered(getattr(Tensor, what.rstrip("_")), given, dim, index, args, kwargs)
+    for axis in range(input.dim()):
+        if packed.shape.is_ragged(axis):
+            packed = as_constant(packed, axis, input.shape[axis])
+    result = to_plain(packed)[0]
+    return input.copy_(result) if what.endswith("_") else result
+
+
+def _scattered(
+    func: Function, given: Packed, dim: int, index: Any, args: Any, kwargs: dict[str, Any]
+) -> Packed:
+    """The result, or for a function that works in place, what it has written to."""
+    what = name_of(func)
     axis, source = given.shape.axis(dim), kwargs.get("src", args[0] if args else None)
     if not isinstance(index, Tensor):
         raise TypeError(f"scatter: the index must be a tensor, not a {type(index).__name__}")
@@ -250,7 +291,4 @@ def scatter(func: Function, input: Any, dim: int, index: Any, *args: Any, **kwar
     if has_source:
         args, kwargs = (rest[0].values, *args[1:]), {k: v for k, v in kwargs.items() if k != "src"}
     result = func(packed.values, place, where, *args, **kwargs)
-    if not what.endswith("_"):
-        return wrap(*packed.like(result))
-    written(packed)
-    return input
+    return packed if what.endswith("_") else packed.like(result)

@@ -14,7 +14,7 @@ from torchragged._shape.arrangement import KEEP
 from torchragged._subclass import name_of
 
 
-@override(*named("conj imag real"), *getters("imag real"))
+@override(*named("conj imag real resolve_conj resolve_neg"), *getters("imag real"))
 def part(func: Function, input: RaggedBatch) -> Tensor:
     packed = parts(input)
     values = getattr(torch, name_of(func))(packed.values)

@@ -9,14 +9,17 @@ from torch import Tensor
 
 from torchragged._batch import RaggedBatch, contents, wrap_like
 from torchragged._overrides.along_axis import gather, scatter
-from torchragged._overrides.arguments import batch_of, refuse
+from torchragged._overrides.arguments import batch_of, dense, refuse, within_items
+from torchragged._overrides.composing import call, rank_of, size_of
 from torchragged._overrides.creation import expand
+from torchragged._overrides.indexing import ALL, setitem
 from torchragged._overrides.joining import cat, split
 from torchragged._overrides.pointwise import pointwise
 from torchragged._overrides.reduce import along_one_axis, softmax
 from torchragged._overrides.registry import Function, named, override
-from torchragged._shape.dim import Dim, has_dim, make_dim
-from torchragged._subclass import name_of, plain, unsupported
+from torchragged._shape.dim import Dim, has_dim, make_dim, table
+from torchragged._shape.tables import require
+from torchragged._subclass import Subclass, name_of, plain, unsupported
 
 _AXIS_OF_INITIAL = {"v": 0, "h": 1, "d": 2}
 
@@ -63,6 +66,44 @@ def take_along_dim(func: Function, input: Any, indices: Any, dim: int | None = N
     given = contents(wide).sizes() if isinstance(wide, RaggedBatch) else wide.shape
     stretched = [size if k != axis and packed.is_one(k) else -1 for k, size in enumerate(given)]
     return gather(torch.gather, expand(Tensor.expand, input, stretched), axis, wide)
+
+
+def _vector(index: Any, what: str) -> Tensor:
+    if isinstance(index, Subclass) or not isinstance(index, Tensor) or index.dim() > 1:
+        unsupported(f"{what} with anything but a plain vector as its index")
+    if index.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"{what}: expected int32 or int64 indices, got {index.dtype}")
+    return index.reshape(-1).long()
+
+
+@override(*named("index_fill index_fill_"))
+def index_fill(func: Function, input: Any, dim: int, index: Any, value: Any) -> Tensor:
+    what, batch = name_of(func), batch_of(input, name_of(func))
+    axis = batch._shape.axis(dim)
+    within_items(contents(batch), axis, what)
+    result = batch if what.endswith("_") else call(torch.clone, batch)
+    setitem(Tensor.__setitem__, result, (*[ALL] * axis, _vector(index, what)), dense(value, what))
+    return result
+
+
+@override(*named("index_add index_add_ index_copy index_copy_"))
+def by_index(
+    func: Function, input: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1
+) -> Tensor:
+    """A scatter whose index is the same for every line."""
+    what, packed = name_of(func), contents(batch_of(input, name_of(func)))
+    axis, index = packed.shape.axis(dim), _vector(index, what)
+    if not isinstance(source, Tensor) or rank_of(source) != packed.shape.rank:
+        raise RuntimeError(f"{what}: the source must be a tensor of the input's dimensions")
+    sizes = [index.shape[0] if k == axis else size for k, size in enumerate(packed.sizes())]
+    given = [size_of(source, k) for k in range(len(sizes))]
+    same = table(sizes, packed.geometry.count, what) == table(given, packed.geometry.count, what)
+    require(same.all(1), f"{what}: the source does not fit the index and {{image}}")
+    index = index.view([-1 if k == axis else 1 for k in range(len(sizes))])
+    wide = expand(Tensor.expand, index, given) if has_dim(given) else index.expand(given)
+    source = source if alpha == 1 else call(torch.mul, source, alpha)
+    name = what.replace("index_add", "scatter_add").replace("index_copy", "scatter")
+    return scatter(getattr(Tensor, name), input, axis, wide, source)
 
 
 @override(F.gumbel_softmax)

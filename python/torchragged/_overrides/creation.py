@@ -17,6 +17,7 @@ from torchragged._overrides.arguments import (
     within_items,
 )
 from torchragged._overrides.broadcast import align_all
+from torchragged._overrides.joining import joined
 from torchragged._overrides.registry import Function, methods, named, override
 from torchragged._overrides.reshape import flattened
 from torchragged._packed import (
@@ -251,6 +252,10 @@ def _repeated(packed: Packed, axis: int, times: Any, inside: bool) -> Packed:
     return flattened(Packed(values, wide.geometry, wide.shape.contiguous()), axis, axis + 2)  # type: ignore[return-value]
 
 
+def _is_positive(times: Any) -> bool:
+    return not isinstance(times, Dim) and times > 0
+
+
 def _repeat(input: Tensor, counts: Sequence[Any]) -> Tensor:
     if isinstance(input, Dim):
         unsupported("repeat of a size")
@@ -272,6 +277,9 @@ def _repeat(input: Tensor, counts: Sequence[Any]) -> Tensor:
     packed = source = with_rank(packed, len(counts))
     for axis, times in enumerate(counts):
         if not isinstance(times, Dim) and times == 1:
+            continue
+        if packed.shape.axes[axis] == BATCH and packed.geometry.count > 1 and _is_positive(times):
+            packed = joined([packed] * times, axis, "repeat")
             continue
         lone = axis == 0 and packed.shape.batch_axis() is None and packed.is_one(0)
         if lone and not isinstance(times, Dim):  # Times N, it becomes the batch axis.

@@ -9,15 +9,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchragged import _dynamo, _loans
-from torchragged._batch import RaggedBatch, contents, for_writing, parts, result_of, wrap, written
+from torchragged._batch import RaggedBatch, contents, for_writing, parts, result_of, written
 from torchragged._origin import Picked, write_back
-from torchragged._overrides import items
+from torchragged._overrides import items, masks
 from torchragged._overrides.arguments import batch_of, refuse, within_items
 from torchragged._overrides.broadcast import align_all
 from torchragged._overrides.lines import take_along, windows_along
 from torchragged._overrides.points import take_points
 from torchragged._overrides.registry import Function, named, override
-from torchragged._overrides.reshape import flattened
 from torchragged._overrides.views import dropping
 from torchragged._packed import Packed, as_channel, as_sides, permute, region, unsqueeze
 from torchragged._shape import shape as shapes
@@ -213,46 +212,30 @@ def _single_image(packed: Packed, given: list[Any]) -> tuple[Tensor, Any, tuple[
     return *items.one_item(packed, image), tuple(index)
 
 
-def _masked(batch: RaggedBatch, mask: RaggedBatch) -> Tensor:
-    """x[mask], which lists the chosen elements image after image."""
-    packed, chosen = contents(batch), contents(mask)
-    rank = chosen.shape.rank
-    if chosen.values.dtype != torch.bool or not 0 < rank <= packed.shape.rank:
+def _leading_mask(packed: Packed, index: Any) -> tuple[Packed, Packed] | None:
+    """For `x[mask]` and `x[mask, :, 0]`: what the rest of the index leaves, and the mask."""
+    first, *rest = index if isinstance(index, tuple) and index else (index,)
+    if not isinstance(first, RaggedBatch):
+        return None
+    mask = contents(first)
+    if mask.values.dtype != torch.bool or mask.shape.rank > packed.shape.rank:
         refuse("indexing by a batch that is not a boolean mask of its first dimensions", packed)
-    _check_mask(packed, chosen)
-    rows, flags = flattened(packed, 0, rank), flattened(chosen, 0, rank)
-    if isinstance(rows, Packed) or isinstance(flags, Packed):
-        return refuse(f"indexing by a mask of shape {chosen.describe()}", packed)
-    return rows[flags]
-
-
-def _check_mask(packed: Packed, mask: Packed) -> None:
-    if packed.shape.batch_axis() != mask.shape.batch_axis():
-        refuse(f"indexing by a mask of shape {mask.describe()}", packed)
-    packed.geometry.check_count(mask.geometry, "x[mask]")
-    for axis in range(mask.shape.rank):
-        own, other = packed.lengths(axis), mask.lengths(axis)
-        message = f"x[mask]: the sizes of {{image}} do not match in dimension {axis}: {{}} and {{}}"
-        require(own == other, message, own, other)
-
-
-def _look_up(rows: Tensor, labels: RaggedBatch) -> RaggedBatch:
-    """rows[labels], as for a palette or a weight for each class."""
-    packed = contents(labels)
-    if isinstance(rows, Dim) or packed.values.dtype not in (torch.int32, torch.int64):
-        unsupported("indexing a plain tensor by anything but int32 or int64 labels")
-    return wrap(
-        rows[packed.values], packed.geometry, shapes.appending(packed.shape, rows.dim() - 1)
-    )
+    if not rest:
+        return packed, mask
+    given = _spelled_out((*[ALL] * mask.shape.rank, *rest), packed)
+    if any(_is_list(item) for item in given):
+        refuse("an index with a mask and a list", packed)
+    return _indexed(packed, given), mask
 
 
 @override(Tensor.__getitem__)
 def getitem(func: Function, input: Any, index: Any) -> Tensor:
-    if isinstance(index, RaggedBatch) and not isinstance(input, RaggedBatch):
-        return _look_up(input, index)
-    if isinstance(index, RaggedBatch):
-        return _masked(input, index)
-    packed = parts(batch_of(input, "indexing"))
+    if not isinstance(input, RaggedBatch):
+        return masks.look_up(input, index)
+    packed = parts(input)
+    masked = _leading_mask(packed, index)
+    if masked is not None:
+        return masks.chosen(*masked)
     given = _spelled_out(index, packed)
     copies, single = any(_is_list(item) for item in given), _single_image(packed, given)
     if single is not None:
@@ -279,23 +262,12 @@ def _assign(target: Packed, value: Any) -> None:
     written(target)
 
 
-def _assign_masked(target: Packed, mask: Packed, value: Any) -> None:
-    if mask.values.dtype != torch.bool or mask.shape.rank > target.shape.rank:
-        refuse("assignment through a batch that is not a mask of its first dimensions", target)
-    if isinstance(value, (RaggedBatch, Dim)) or (isinstance(value, Tensor) and value.dim() != 0):
-        refuse("assigning anything but one number through a mask", target)
-    for axis in range(mask.shape.rank, target.shape.rank):
-        mask = unsqueeze(mask, axis)
-    target, (values, chosen), _ = align_all((target, mask), {}, "x[mask] = value", into=True)
-    values.masked_fill_(chosen, value)
-    written(target)
-
-
 @override(Tensor.__setitem__)
 def setitem(func: Function, input: Any, index: Any, value: Any) -> None:
     packed = for_writing(batch_of(input, "assignment"))
-    if isinstance(index, RaggedBatch):
-        return _assign_masked(packed, contents(index), value)
+    masked = _leading_mask(packed, index)
+    if masked is not None:
+        return masks.assign(*masked, value)
     given = _spelled_out(index, packed)
     single = _single_image(packed, given)
     if single is None and not _chooses_points(given):

@@ -15,6 +15,7 @@ from torchragged._overrides.composing import rank_of
 from torchragged._overrides.registry import Function, named, override
 from torchragged._packed import Packed
 from torchragged._shape import shape as shapes
+from torchragged._shape.tables import upload
 from torchragged._subclass import name_of, unsupported
 
 _ELEMENTWISE = """
@@ -45,6 +46,29 @@ def gaussian_loss(
     if isinstance(var, Tensor) and rank_of(var) != rank_of(input):
         unsupported("gaussian_nll_loss with a variance of fewer dimensions than the input")
     return elementwise_loss(func, input, target, var, *args, **kwargs)
+
+
+@override(F.kl_div)
+def kl_div(
+    func: Function,
+    input: Any,
+    target: Any,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Tensor:
+    if reduction != "batchmean" or size_average is not None or reduce is not None:
+        return elementwise_loss(func, input, target, size_average, reduce, reduction, log_target)
+    total = elementwise_loss(func, input, target, reduction="sum", log_target=log_target)
+    if not isinstance(input, RaggedBatch):
+        return total / input.shape[0] if input.dim() else total
+    packed = contents(input)
+    if packed.shape.batch_axis() == 0:  # Also of windows, which lie end to end.
+        return total / upload(packed.lengths(0).sum(), total.device)
+    if packed.shape.rank == 0 or packed.shape.is_ragged(0):
+        refuse("kl_div's batchmean where dimension 0 is ragged", packed)
+    return total / packed.size(0)
 
 
 @override(F.cross_entropy, F.nll_loss)

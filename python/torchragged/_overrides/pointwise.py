@@ -33,10 +33,11 @@ from torchragged._overrides.arguments import (
 from torchragged._overrides.broadcast import align_all
 from torchragged._overrides.promotion import common_dtype, narrowed, working_dtype
 from torchragged._overrides.registry import Function, methods, named, override
+from torchragged._overrides.searching import coordinates
 from torchragged._packed import Packed, as_matrix, with_channels_of
 from torchragged._shape.dim import Dim, has_dim
 from torchragged._shape.shape import IMAGES, holds_windows
-from torchragged._subclass import name_of, unsupported
+from torchragged._subclass import name_of
 
 _ARITHMETIC = """
     abs absolute acos acosh addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2
@@ -203,9 +204,9 @@ def subtract(func: Function, *args: Any, **kwargs: Any) -> Tensor:
 
 
 @override(*named("where"))
-def where(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+def where(func: Function, *args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) == 1:
-        unsupported("where(condition), which lists coordinates,")
+        return tuple(coordinates([*args, *kwargs.values()][0], "where"))
     return pointwise(func, *args, **kwargs)
 
 

@@ -337,9 +337,10 @@ def quantile(
     what, source = name_of(func), contents(batch_of(input, name_of(func)))
     values, q = source.values, dense(q, what)
     if dim is None:
-        if source.shape.batch_axis() is None or keepdim:
-            refuse(f"{what} without a dimension", source)
-        return func(values, q, interpolation=interpolation)
+        if source.shape.batch_axis() is None and source.geometry.count > 1:
+            refuse(f"{what} without a dimension or a batch axis", source)
+        found = func(values, q, interpolation=interpolation)
+        return found.view((*found.shape, *[1] * source.shape.rank)) if keepdim else found
     # torch checks the arguments on one element, and the result has the shape of q.
     checked = func(values.new_zeros(1), q, interpolation=interpolation)
     axis = source.shape.axis(dim)

@@ -14,7 +14,7 @@ from torchragged._overrides.provenance import check_rows
 from torchragged._overrides.registry import Function, methods, named, override
 from torchragged._shape.dim import Dim, atoms_of, make_dim, refuse_one_number
 from torchragged._shape.shape import BATCH
-from torchragged._shape.tables import check_equal, common_value, require
+from torchragged._shape.tables import check_equal, common_value, require, upload
 from torchragged._subclass import DIM_OVERRIDES, name_of, plain
 
 
@@ -35,7 +35,10 @@ def _compute(op: Callable[..., Tensor], operands: tuple[Any, ...], what: str) ->
         return _with_rows(op, operands, tensors[0], what)
     counts = [plain(x).shape[0] for x in operands if isinstance(x, Dim)]
     if any(count != counts[0] for count in counts):
-        raise RuntimeError(f"{what}: these sizes come from batches of different lengths")
+        raise RuntimeError(
+            f"{what}: these sizes come from batches of different lengths. Code that mixes images "
+            "runs through torchragged.adapt(model) or torchragged.per_image(fn)"
+        )
     negative_power = op is operator.pow and not isinstance(operands[1], Dim) and operands[1] < 0
     fractional = op is operator.truediv or negative_power or any(map(_is_fractional, operands))
     if op is operator.pow and isinstance(operands[1], Dim) and not fractional:
@@ -75,6 +78,24 @@ def _with_rows(
     return narrowed(op(*columns), common, working)
 
 
+def _is_counter(value: Tensor) -> bool:
+    return not isinstance(value, Dim) and value.dim() == 0 and value.dtype == torch.int64
+
+
+def _count(counter: Tensor, size: Dim, what: str) -> Tensor:
+    """`counter += n * h * w`. Each image's number is for N like it, so it adds an N-th of that."""
+    column = plain(size)
+    if column.is_floating_point():
+        refuse_one_number(f"{what} with a scalar tensor")
+    count = column.shape[0]
+    message = (
+        f"{what}: a scalar counter takes a size only if that has the number of images as a factor, "
+        "as n * h * w has, but for {image} it is {}. Use .image_sizes, or torchragged.per_image(fn)"
+    )
+    require(column % count == 0, message, column, error="NotImplementedError")
+    return counter.add_(upload((column // count).sum(), counter.device))
+
+
 def _binary(op: Callable[..., Tensor], names: str, reflected: str = "", in_place: str = "") -> None:
     @override(*named(names), table=DIM_OVERRIDES)
     def forward(func: Function, input: Any, other: Any) -> Tensor:
@@ -88,6 +109,8 @@ def _binary(op: Callable[..., Tensor], names: str, reflected: str = "", in_place
 
     @override(*methods(in_place), table=DIM_OVERRIDES)
     def assigning(func: Function, input: Any, other: Any) -> Tensor:
+        if op is operator.add and _is_counter(input):
+            return _count(input, other, name_of(func))
         # `h //= 2` rebinds the name, as with an int.
         result = _compute(op, (input, other), name_of(func))
         return result if isinstance(input, Dim) else input.copy_(result)

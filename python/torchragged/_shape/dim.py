@@ -52,6 +52,11 @@ class Dim(Subclass):
         return self // divisor, self % divisor
 
 
+# Where torch wants a number, as in `torch.arange(h)`, it rejects a Dim without asking our override.
+# All that it then takes from us is the name of the type, so the advice has to stand there.
+Dim.__name__ = "Dim (a size for each image: use torchragged.adapt or torchragged.per_image)"
+
+
 class Size(tuple[Any, ...]):
     """A batch's `shape`. A `torch.Size` holds only ints."""
 
