@@ -75,7 +75,7 @@ LINES = [line for line in LINES if line]
 PRELUDE = {
     "fft": "fft = torch.fft; parts = lambda z: torch.view_as_real(z.resolve_conj())",
     "pair": "pair = torch.tensor([2, 0], device=x.device)",
-    "(a": "a = x.movedim(1, -1).unflatten(3, (2, 2)) / 9 + torch.eye(2, device=x.device)",
+    "linalg": "a = x.movedim(1, -1).unflatten(3, (2, 2)) / 9 + torch.eye(2, device=x.device)",
     "put(": "def put(x, index, value): x = x * 1; x[index] = value(x[index]); return x",
 }
 
