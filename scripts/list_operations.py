@@ -14,6 +14,7 @@ FAMILIES = {
     "Pooling": "pool unpool",
     "Normalization": "norm",
     "Resizing, padding and flipping": "resample pad flips",
+    "Sampling": "sampling",
     "Reductions": "reduce",
     "Finding values": "searching",
     "Fourier transforms": "fourier",
@@ -42,7 +43,9 @@ def listing() -> str:
         shown = [
             f"`{name}`"
             for name in sorted(names - ONLY_REFUSED)
-            if not name.startswith("_") and not (name.endswith("_") and name[:-1] in names)
+            if name.isidentifier()
+            and not name.startswith("_")
+            and not (name.endswith("_") and name[:-1] in names)
         ]
         sections.append(f"### {title}\n\n{textwrap.fill(', '.join(shown), 100)}\n")
     return "\n".join(sections)

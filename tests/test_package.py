@@ -18,10 +18,11 @@ FIXTURES = Path(__file__).parent / "fixtures"
 def test_public_names():
     assert set(torchragged.__all__) == set(
         "Collate ImageFolder PixelBudgetSampler RaggedBatch channel_stats collate decollate fuse "
+        "coordinates "
         "adapt nn per_image read_image exact_mode is_exact_mode_enabled set_exact_mode".split()
     )
     assert set(torchragged.nn.__all__) == set(
-        "Conv2d GlobalAvgPool2d Normalize SampleNorm functional".split()
+        "Conv2d GlobalAvgPool2d Normalize Resize SampleNorm functional".split()
     )
     assert torchragged.nn.functional.__all__ == ["conv2d", "global_avg_pool2d", "sample_norm"]
     visible = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith(("_", "lib"))}

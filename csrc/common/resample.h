@@ -15,6 +15,7 @@ enum class Interpolation : int32_t {
   kBicubic,
   kAntialiasedBilinear,
   kAntialiasedBicubic,
+  kAntialiasedLanczos,
   kCount
 };
 enum class Border : int32_t { kConstant, kReflect, kReplicate, kCircular, kCount };
@@ -137,13 +138,26 @@ struct InterpolationMap {
   }
 };
 
-// A tent or a cubic, which widens by as much as the image shrinks. Taps beyond the image are left
-// out, and the others' weights add up to 1.
+// Lanczos's filter of three lobes, within them.
+template <class A>
+TR_HD A lanczos(A distance) {
+  constexpr A kPi = 3.14159265358979323846;
+#ifdef __CUDA_ARCH__
+  const A third = sinpi(distance / 3);  // Unlike sin, it needs no local memory.
+#else
+  const A third = std::sin(distance * (kPi / 3));
+#endif
+  const A ratio = distance == 0 ? A(1) : third / (distance * (kPi / 3));
+  return ratio * ratio * (1 - A(4) / 3 * third * third);
+}
+
+// A tent, a cubic or Lanczos's filter, which widens by as much as the image shrinks. Taps beyond
+// the image are left out, and the others' weights add up to 1.
 template <class A>
 struct AntialiasAxis {
   int32_t in, out;
   A step, spacing;  // Input pixels per output pixel, and the filter's units per input pixel.
-  int32_t radius;   // In the filter's units: 1 for the tent and 2 for the cubic.
+  int32_t radius;   // In the filter's units: 1 for the tent, 2 for the cubic, 3 for Lanczos.
 
   TR_HD A center(int32_t o) const { return step * (static_cast<A>(o) + A(0.5)); }
 
@@ -161,14 +175,22 @@ struct AntialiasAxis {
   // The cubic is Keys', with the constant -0.5.
   TR_HD A filter(A d) const {
     if (radius == 1) return greater(1 - d, A(0));
+    if (radius == 3) return d < 3 ? lanczos(d) : 0;
     if (d < 1) return (A(1.5) * d - A(2.5)) * d * d + 1;
     return d < 2 ? (1 - d) * (2 - d) * (2 - d) / 2 : 0;
   }
 
-  // One over the sum of an output's weights, in constant time. Within each unit the filter is one
+  // One over the sum of an output's weights. Within each unit the tent or the cubic is one
   // polynomial, whose mean over even steps follows from its value and curvature in their middle.
   TR_HD A normalizer(A middle) const {
     A total = 0;
+    if (radius == 3) {
+#pragma unroll 1
+      for (int32_t i = beyond(middle, -radius), end = beyond(middle, radius); i < end; ++i) {
+        total += filter(distance(static_cast<A>(i), middle));
+      }
+      return total != 0 ? 1 / total : 0;
+    }
     for (int32_t unit = -radius; unit < radius; ++unit) {
       const int32_t begin = beyond(middle, unit);
       const auto count = static_cast<A>(beyond(middle, unit + 1) - begin);
@@ -205,7 +227,8 @@ struct AntialiasAxis {
 template <class A>
 struct AntialiasMap {
   static constexpr bool kManySources = true;
-  bool align_corners, cubic;
+  bool align_corners;
+  int32_t radius;
   A steps[2];  // As in NearestMap.
 
   bool depends_on_image() const { return false; }
@@ -213,7 +236,7 @@ struct AntialiasMap {
   TR_HD AntialiasAxis<A> axis(int32_t /*image*/, int dimension, int32_t in, int32_t out) const {
     A step = steps[dimension] == 0 ? A(in) / A(out) : steps[dimension];
     if (align_corners) step = out > 1 ? A(in - 1) / A(out - 1) : 0;
-    return {in, out, step, 1 / greater(step, A(1)), cubic ? 2 : 1};
+    return {in, out, step, 1 / greater(step, A(1)), radius};
   }
 };
 

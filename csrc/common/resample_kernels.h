@@ -27,9 +27,10 @@ void interpolate(Context& context, const Resize& p) {
 inline void antialias(Context& context, const Resize& p) {
   dispatch_wide(p.dtype, [&]<class A>(A) {
     using Map = AntialiasMap<A>;
-    const Map map{p.align_corners,
-                  p.mode == Interpolation::kAntialiasedBicubic,
-                  {static_cast<A>(p.steps[0]), static_cast<A>(p.steps[1])}};
+    const Map map{
+        p.align_corners,
+        1 + static_cast<int>(p.mode) - static_cast<int>(Interpolation::kAntialiasedBilinear),
+        {static_cast<A>(p.steps[0]), static_cast<A>(p.steps[1])}};
     if (p.transposed) return sum_taps<A>(context, p.mapping, p.dtype, Transposed<Map>{map});
     sum_taps<A>(context, p.mapping, p.dtype, map);
   });

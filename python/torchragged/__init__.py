@@ -3,6 +3,7 @@
 from torchragged import _overrides, nn  # noqa: F401
 from torchragged._adapt.adapted import adapt
 from torchragged._batch import RaggedBatch, _rebuild_batch  # noqa: F401
+from torchragged._coordinates import coordinates
 from torchragged._exact import exact_mode, is_exact_mode_enabled, set_exact_mode
 from torchragged._per_image import per_image
 from torchragged.data.collation import Collate, collate
@@ -20,6 +21,7 @@ __all__ = [
     "adapt",
     "channel_stats",
     "collate",
+    "coordinates",
     "decollate",
     "exact_mode",
     "fuse",

@@ -4,6 +4,7 @@ Those of `torch.compile` are in `_dynamo`.
 """
 
 import math
+import sys
 from contextlib import nullcontext
 from typing import Any
 
@@ -128,6 +129,18 @@ def mode_depths() -> tuple[int, int, Any]:
 # The assertion that timm's layers use, since it survives tracing.
 traced_assert = find("_assert")
 
+# Fails on the device, without a wait for it.
+assert_async = find("_assert_async")
+
+
+def is_called_from(function: Any) -> bool:
+    """Whether this Python function is the one whose operation has reached a handler's caller."""
+    frame: Any = sys._getframe(2)
+    while frame and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame is not None and frame.f_code is function.__code__
+
+
 # What `torch.meshgrid` calls, without asking first, if its tensors come in a list.
 meshgrid_of_list = find("_VF.meshgrid")
 
@@ -146,6 +159,7 @@ RESIZERS = {
         ("upsample_bicubic2d", "bicubic"),
         ("_upsample_bilinear2d_aa", "antialiased bilinear"),
         ("_upsample_bicubic2d_aa", "antialiased bicubic"),
+        ("_upsample_lanczos2d_aa", "antialiased lanczos"),
         ("adaptive_avg_pool2d", "area"),
         ("adaptive_avg_pool3d", "area"),
     ]

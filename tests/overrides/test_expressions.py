@@ -33,8 +33,8 @@ def test_a_size_is_not_a_scalar_argument():
 
 
 def test_the_error_names_the_operation():
-    with pytest.raises(NotImplementedError, match=r"^grid_sample is not supported"):
-        evaluate_refused("F.grid_sample(x, torch.ones(3, 1, 1, 2), align_corners=False)")
+    with pytest.raises(NotImplementedError, match=r"^matrix_exp is not supported"):
+        evaluate_refused("torch.matrix_exp(x)")
 
 
 @pytest.mark.parametrize("line", MISMATCHES)

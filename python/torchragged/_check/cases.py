@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchragged import _C
+from torchragged._check import sampling
 from torchragged._check.oracle import PRECISIONS, Case
 from torchragged.nn import Normalize, functional
 from torchragged.nn.fusion import fuse
@@ -271,6 +272,7 @@ FAMILIES = {
         *_resize("bicubic", 0.75),
         *_resize("bilinear", 0.7, antialias=True),
         *_resize("bicubic", 1.6, antialias=True),
+        *sampling.RESIZING,
     ]),
     "volume layers": Family([
         *_on_volumes("maximum", F.max_pool3d, kernel_size=3, stride=2, padding=1),
@@ -282,6 +284,7 @@ FAMILIES = {
         *_on_volumes("trilinear", F.interpolate, scale_factor=1.5, mode="trilinear"),
         *_on_volumes("reflect", F.pad, pad=(2, 1, 1, 0, 1, 2), mode="reflect"),
     ]),
+    "sampling": Family(sampling.CASES),
     "products": Family([
         Case("attention's scores", _attention),
         Case("Gram matrix", lambda x: x.flatten(2) @ x.flatten(2).mT),

@@ -7,13 +7,13 @@ importing this package, so the formulas are registered when the user's program i
 import math
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchragged._imports import when_imported
 from torchragged._ops import attention  # noqa: F401  (its ops must exist before their formulas)
 from torchragged._ops.products import multiplications
 
@@ -77,25 +77,5 @@ def _register(counter: ModuleType) -> None:
     counter.register_flop_formula(ops.attention_grad, get_raw=True)(_attention_grad)
 
 
-class _RegisterOnImport:
-    """A finder for `sys.meta_path` that leaves every module but the counter to the others."""
-
-    @staticmethod
-    def find_spec(name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path, target) if name == _COUNTER else None
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                _register(module)
-
-            spec.loader.exec_module = execute_and_register
-        return spec
-
-
 def register_formulas() -> None:
-    if _COUNTER in sys.modules:
-        _register(sys.modules[_COUNTER])
-    else:
-        sys.meta_path.insert(0, _RegisterOnImport)
+    when_imported(_COUNTER, _register)

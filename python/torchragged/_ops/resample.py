@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchragged._ops.linear import register_linear, with_height
+from torchragged._ops.registration import register
 
 # In the order of `Interpolation` and `Border` in csrc/common/resample.h.
 INTERPOLATIONS = (
@@ -17,7 +18,9 @@ INTERPOLATIONS = (
     "bicubic",
     "antialiased bilinear",
     "antialiased bicubic",
+    "antialiased lanczos",
 )
+_RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 BORDERS = ("constant", "reflect", "replicate", "circular")
 
 
@@ -34,6 +37,7 @@ def _fake_shuffle(x: Tensor, *rest: Any) -> Tensor:
 
 
 _resize = register_linear("resize")
+_resize_bytes = register("resize_bytes", lambda x, *rest: x.new_empty(rest[2], x.shape[1]))
 _resize3d = register_linear("resize3d")
 _reframe = register_linear("reframe", tensors=1, fill=True)
 _reframe3d = register_linear("reframe3d", tensors=1, fill=True)
@@ -55,6 +59,9 @@ def resize(
     """
     sides, code = sizes.shape[1], _code(mode, INTERPOLATIONS)
     scales = (None,) * sides if scales is None else scales
+    if x.dtype == torch.uint8 and sides == 2 and not mode.startswith("nearest"):
+        filtering = _RADII[mode.rpartition(" ")[2]], " " in mode, bool(align_corners)
+        return _resize_bytes(x, sizes, out_sizes, out_pixels, *filtering, *scales)
     op, scales = _resize3d if sides == 3 else _resize, (None, *scales) if sides == 1 else scales
     images = with_height(sizes), with_height(out_sizes), out_pixels
     return op(x, *images, False, code, bool(align_corners), *scales)

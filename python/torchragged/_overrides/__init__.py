@@ -29,6 +29,7 @@ from torchragged._overrides import (  # noqa: F401
     reduce,
     resample,
     reshape,
+    sampling,
     searching,
     sizes,
     triangles,

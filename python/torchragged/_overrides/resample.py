@@ -27,7 +27,7 @@ from torchragged._shape.geometry import Geometry
 from torchragged._subclass import DIM_OVERRIDES, unsupported
 
 _ANY_RANK = ("nearest", "nearest-exact", "area")
-_SIDES_OF_MODE = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+_SIDES_OF_MODE = {"linear": 1, "bilinear": 2, "bicubic": 2, "lanczos": 2, "trilinear": 3}
 
 
 def _as_images(input: Tensor, sizes: Sequence[Any], sides: int, what: str) -> Packed:
@@ -90,8 +90,10 @@ def interpolate(
         unsupported(f"interpolate in mode {mode!r}")
     if not 1 <= sides <= 3 or _SIDES_OF_MODE.get(mode, sides) != sides:
         unsupported(f"interpolate in mode {mode!r} with {sides + 2} dimensions")
-    if antialias and mode not in ("bilinear", "bicubic"):
+    if antialias and _SIDES_OF_MODE.get(mode) != 2:
         raise ValueError(f"interpolate: antialias has no meaning in mode {mode!r}")
+    if mode == "lanczos" and (align_corners or not antialias):
+        raise ValueError("interpolate: lanczos needs antialias=True, and no align_corners")
     if (size is None) == (scale_factor is None):
         raise ValueError("interpolate: give either size or scale_factor")
     if align_corners is not None and mode in _ANY_RANK:

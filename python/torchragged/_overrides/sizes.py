@@ -187,6 +187,9 @@ def agreed(func: Function, input: Dim) -> bool:
     _dynamo.break_graph("a branch on sizes")
     truths = plain(input) != 0
     if truths.any() and not truths.all():
+        # It takes the least of its sizes only to validate them, before it asks for an override.
+        if _compat.is_called_from(torch.nn.functional.affine_grid):
+            return False
         raise RuntimeError(
             f"this condition on H or W holds for image {int(truths.int().argmax())} but not for "
             f"image {int(truths.int().argmin())}. Use torch.clamp for max and min of sizes, or run "

@@ -25,7 +25,7 @@ def _check_count(sizes: np.ndarray, what: str) -> None:
         raise ValueError(f"{what}: a batch holds 1 to {MAX_IMAGES} images, not {len(sizes)}")
 
 
-def _checked(sizes: np.ndarray, what: str, source: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def checked(sizes: np.ndarray, what: str, source: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Takes over `sizes`, which may come from the sizes `source`, if they are within the limits."""
     _check_count(sizes, what)
     if sizes.min() < 1 or sizes.max() > MAX_SIDE:
@@ -55,7 +55,7 @@ def _as_tensors(sizes: np.ndarray, pixels: float, what: str) -> tuple[Tensor, Te
     return tensors
 
 
-def _fake_geometry(sizes: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def fake_geometry(sizes: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     extent = torch.empty(_dynamo.new_dynamic_size(), 0, device="cpu")
     return sizes.new_empty(sizes.shape), extent
 
@@ -78,12 +78,12 @@ def host_op(schema: str, fake: Callable[..., Any]) -> Callable[[Any], Callable[.
     return register
 
 
-@host_op("(Tensor sizes, str what) -> (Tensor, Tensor)", _fake_geometry)
+@host_op("(Tensor sizes, str what) -> (Tensor, Tensor)", fake_geometry)
 def copy_sizes(sizes: Tensor, what: str) -> tuple[Tensor, Tensor]:
-    return _checked(sizes.numpy().copy(), what)
+    return checked(sizes.numpy().copy(), what)
 
 
-@host_op("(Tensor sizes, str what) -> (Tensor, Tensor)", _fake_geometry)
+@host_op("(Tensor sizes, str what) -> (Tensor, Tensor)", fake_geometry)
 def copy_sides(sizes: Tensor, what: str) -> tuple[Tensor, Tensor]:
     array = sizes.numpy().copy()
     _check_count(array, what)
@@ -102,27 +102,27 @@ def line_sizes(sizes: Tensor, kept: int, count: int) -> Tensor:
         return torch.from_numpy(lines)
 
 
-@host_op("(Tensor sizes, int[] rule, str what) -> (Tensor, Tensor)", _fake_geometry)
+@host_op("(Tensor sizes, int[] rule, str what) -> (Tensor, Tensor)", fake_geometry)
 def affine_sizes(sizes: Tensor, rule: Sequence[int], what: str) -> tuple[Tensor, Tensor]:
     if max(map(abs, rule)) > 4 * MAX_SIDE or min(rule[2::3]) < 1:
         raise ValueError(f"{what}: an argument is not positive, or is past the limit of {MAX_SIDE}")
     factor, shift, divisor = np.array(rule).reshape(-1, 3).T
-    return _checked((sizes.numpy() * factor + shift) // divisor, what, sizes)
+    return checked((sizes.numpy() * factor + shift) // divisor, what, sizes)
 
 
-@host_op("(Tensor sizes, float[] factors, str what) -> (Tensor, Tensor)", _fake_geometry)
+@host_op("(Tensor sizes, float[] factors, str what) -> (Tensor, Tensor)", fake_geometry)
 def scale_sizes(sizes: Tensor, factors: Sequence[float], what: str) -> tuple[Tensor, Tensor]:
-    return _checked(np.nan_to_num(np.floor(sizes.numpy() * np.array(factors))), what, sizes)
+    return checked(np.nan_to_num(np.floor(sizes.numpy() * np.array(factors))), what, sizes)
 
 
-@host_op("(Tensor sizes, int[] factor, str what) -> (Tensor, Tensor)", _fake_geometry)
+@host_op("(Tensor sizes, int[] factor, str what) -> (Tensor, Tensor)", fake_geometry)
 def divide_sizes(sizes: Tensor, factor: Sequence[int], what: str) -> tuple[Tensor, Tensor]:
     quotient, remainder = np.divmod(sizes.numpy(), factor[0])
     if remainder.any():
         index = int(remainder.any(1).argmax())
         size = _show(sizes.numpy()[index])
         raise RuntimeError(f"{what}: image {index} is {size}, which {factor[0]} does not divide")
-    return _checked(quotient, what, sizes)
+    return checked(quotient, what, sizes)
 
 
 def fake_check(table: Tensor, *_: Any) -> Tensor:

@@ -11,6 +11,7 @@ from torchragged.nn.layers import (
     SampleNorm,
 )
 from torchragged.nn.normalize import Normalize
+from torchragged.nn.resize import Resize
 
 __all__ = [
     "Conv1d",
@@ -20,6 +21,7 @@ __all__ = [
     "GlobalAvgPool2d",
     "GlobalAvgPool3d",
     "Normalize",
+    "Resize",
     "SampleNorm",
     "functional",
 ]
