@@ -183,6 +183,7 @@ def test_a_run_on_a_file_of_sizes_prints_saves_and_plots(tmp_path, capsys):
         ("models", "conv-ReLU-pool"),
         ("attention", "crops"),
         ("products", "Gram"),
+        ("sequences", "LSTM 64"),
         ("fusion", "U-Net"),
         ("adapt", "resnet18"),
         ("exact", "conv-ReLU-pool"),

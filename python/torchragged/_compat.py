@@ -144,6 +144,9 @@ def is_called_from(function: Any) -> bool:
 # What `torch.meshgrid` calls, without asking first, if its tensors come in a list.
 meshgrid_of_list = find("_VF.meshgrid")
 
+# What `pack_padded_sequence` calls. Only this looks for an override.
+pack_padded_sequence = find("_pack_padded_sequence")
+
 # What nn.TransformerEncoder asks of a padding mask, to choose its path.
 mask_suits_nested_tensors = find("_nested_tensor_from_mask_left_aligned")
 

@@ -19,6 +19,7 @@ from torchragged.nn.fusion import fuse
 _WITHOUT_TF32 = tuple(name for name in PRECISIONS if name != "tf32")
 _CONV_SIZES = (9, 11), (1, 1), (16, 7), (2, 21), (4, 4)
 _VOLUMES = (5, 7, 6), (3, 3, 3), (9, 4, 11)
+_SHORT = (3, 7), (2, 3), (1, 12)
 _MANY_CHUNKS = (150, 141), (2, 3), (31, 17)
 
 
@@ -194,6 +195,25 @@ def _dropout_is_repeated(x: Tensor) -> Tensor:
     return products[0] / products[1]
 
 
+def _ctc(x: Tensor) -> Tensor:
+    """In float32 at least, which is all that torch has."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    scores, count = x.flatten(2).permute(2, 0, 1).log_softmax(2, dtype=wide), len(x)
+    targets = torch.tensor([[1, 3, 3, 2]] * count, device=x.device)
+    return F.ctc_loss(scores, targets, [scores.size(0)] * count, [4] * count, reduction="none")
+
+
+def _recurrent(name: str, gates: int, hidden: int = 20) -> Case:
+    def function(x: Tensor, *weights: Tensor) -> Tensor:
+        h = x.new_zeros(2, len(x), hidden)
+        settings = True, 1, 0.0, True, True, True  # One layer, with biases, in both directions.
+        layer = getattr(torch, name)
+        return layer(x.flatten(2).mT, (h, h) if name == "lstm" else h, weights, *settings)[0]
+
+    rows = gates * hidden
+    return Case(name, function, 16, ((rows, 16), (rows, hidden), (rows,), (rows,)) * 2, _SHORT)
+
+
 # Between them, these launch every tile that a ResNet-50 step does on 132 multiprocessors.
 _RESNET_LAYERS = [
     _large(conv(3, 64, 7, stride=2), 200_000),
@@ -321,6 +341,11 @@ FAMILIES = {
         Case("logcumsumexp", lambda x: x.logcumsumexp(3), 4),
         Case("maximum", lambda x: x.cummax(3).values, 4),
     ]),
+    "CTC": Family([Case(f"{count} classes", _ctc, count, sizes=_SHORT) for count in (5, 70)]),
+    # A card runs torch's own.
+    "recurrent layers": Family([
+        _recurrent("lstm", 4), _recurrent("gru", 3), _recurrent("rnn_tanh", 1),
+    ], ("float64", "float32"), lambda device: not _is_card(device)),
     "Normalize": Family([
         Case("floats", lambda x: _normalize(x, x.dtype), 3, reference=lambda x: 2 * x - 0.5),
         Case("bytes", lambda x: _normalize(_as_bytes(x), x.dtype), 3, backward=False,

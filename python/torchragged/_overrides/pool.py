@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchragged._batch import contents, result_of, wrap
+from torchragged._batch import RaggedBatch, contents, result_of, wrap
 from torchragged._ops import pool
 from torchragged._ops.reduce import global_avg_pool, image_max
 from torchragged._overrides import autocast
@@ -18,12 +18,18 @@ from torchragged._overrides.composing import call
 from torchragged._overrides.registry import Function, named, override
 from torchragged._overrides.resample import resized
 from torchragged._overrides.windows import dense_on_windows
-from torchragged._packed import Packed, as_matrix, from_uniform, with_channels_of
+from torchragged._packed import (
+    Packed,
+    as_matrix,
+    from_uniform,
+    with_channels_of,
+    with_constant_length,
+)
 from torchragged._shape import dim
 from torchragged._shape.dim import has_dim, source_geometry, table
 from torchragged._shape.geometry import Geometry, window_rule
 from torchragged._shape.shape import spatial_shape
-from torchragged._shape.tables import check_equal, require
+from torchragged._shape.tables import check_equal, common_value, require
 from torchragged._subclass import Handler, name_of
 
 
@@ -37,22 +43,41 @@ def name_and_sides(func: Function) -> tuple[str, int]:
     return name, 1 if "1d" in name else 2 if "2d" in name else 3
 
 
+def _with_constant_end(input: RaggedBatch, sides: int, what: str) -> Packed | None:
+    """With the pooled dimensions as channels, if it is others that are ragged. In the [N, W, C, H]
+    of text lines, H counts as constant if it is so in this batch."""
+    shape = input._shape
+    first = shape.rank - sides
+    if first != 2 or (sides > 1 and not shape.is_ragged(1)) or (sides == 1 and shape.is_ragged(2)):
+        return None
+    packed = contents(input)
+    for axis in range(first, shape.rank):
+        if packed.shape.is_ragged(axis):
+            length = common_value(packed.lengths(axis))
+            if length < 0:
+                return None
+            message = f"{what}: dimension {axis} of {{image}} is {{}} long, unlike that of others"
+            packed = with_constant_length(packed, axis, length, message)
+        packed = along_channel(packed, axis, what)[0]
+    return packed
+
+
 def _pooling(handler: Handler) -> Handler:
-    """Windows are dense samples. And along one dimension of constant length, such as the features
-    of tokens, torch's own function runs on the packed values."""
+    """Windows are dense samples. And along dimensions of constant length, such as the features of
+    tokens, torch's own function runs on the packed values."""
     on_sides = dense_on_windows(handler)
 
     @functools.wraps(handler)
     def either(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
         what, sides = name_and_sides(func)
-        shape = batch_of(input, what)._shape
-        if sides > 1 or shape.rank != 3 or shape.is_ragged(2):
+        packed = _with_constant_end(batch_of(input, what), sides, what)
+        if packed is None:
             return on_sides(func, input, *args, **kwargs)
-        packed = along_channel(contents(input), 2, what)[0]
         values = packed.values
-        pooled = func(values.flatten(0, -2).unsqueeze(1), *args, **kwargs)
+        pooled = func(values.flatten(0, -1 - sides).unsqueeze(1), *args, **kwargs)
         parts = [pooled] if isinstance(pooled, Tensor) else pooled
-        results = [wrap(*packed.like(p.view(*values.shape[:-1], p.shape[2]))) for p in parts]
+        outer = values.shape[:-sides]
+        results = [wrap(*packed.like(p.view(*outer, *p.shape[2:]))) for p in parts]
         return results[0] if isinstance(pooled, Tensor) else tuple(results)
 
     return either

@@ -181,7 +181,9 @@ def reshaping(shape: Shape, channels: tuple[int, ...], count: int, pattern: tupl
     right, middle = _peel(list(pattern[len(left) :])[::-1], middle[::-1], True)
     right, middle = right[::-1], middle[::-1]
     asked = list(pattern[len(left) : len(pattern) - len(right)])
-    if right and len(middle) > 1 and middle[-1].atom == BATCH and count == 1:
+    # A lone item's N goes with what follows, as in [L, N * heads, d], but not in [L * N, C].
+    as_rows = len(pattern) == 2 and isinstance(pattern[0], str) and pattern[0] in ANY_DIM + INFERRED
+    if right and len(middle) > 1 and middle[-1].atom == BATCH and count == 1 and not as_rows:
         right, middle = [[middle[-1], *right[0]], *right[1:]], middle[:-1]
     ragged = any(piece.size is None for piece in middle)
     if _all_ints(asked) and (ragged or asked or middle):
