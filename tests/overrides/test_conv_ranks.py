@@ -77,6 +77,56 @@ def test_epilogue(backend, sides):
     check_alone(fused, batch(sides), batch(sides), device=backend.device)
 
 
+class Strip(nn.Module):
+    """Adds a map and a strip of it, of which either is convolved."""
+
+    def __init__(self, sides, convolves_strip, pooled):
+        super().__init__()
+        self.conv = of_rank("Conv", sides)(4, 4, 3, padding=1)
+        self.pool = of_rank("AdaptiveAvgPool", sides)(1) if pooled else nn.Identity()
+        self.convolves_strip = convolves_strip
+
+    def forward(self, x):
+        strip = x[:, :, :1]
+        total = self.conv(strip) + x if self.convolves_strip else self.conv(x) + strip
+        return self.pool(total.relu())
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("convolves_strip", [False, True])
+@pytest.mark.parametrize("sides", [1, 2, 3])
+def test_a_fused_sum_broadcasts_along_a_side(sides, convolves_strip, pooled):
+    items = [torch.randn(4, *size[:sides]).double() for size in SIZES[3]]
+    x = (RaggedBatch.from_signals, RaggedBatch.from_images, RaggedBatch.from_volumes)[sides - 1](
+        items
+    )
+    model = Strip(sides, convolves_strip, pooled).double()
+    fused = torchragged.fuse(model)
+    assert fused.fused_0.activation == "relu"
+    (output,) = check_alone(lambda x: fused(x), x)
+    for actual, item in zip(output, items):
+        assert_close(actual[None], model(item[None]))
+
+
+def test_a_sum_that_broadcasts_compiles():
+    fused = torchragged.fuse(Strip(3, convolves_strip=True, pooled=False).double())
+    counter = CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    compiled = torch.compile(fused, backend=counter, fullgraph=True)
+    check_alone(lambda x: fused(x), batch(3), run=lambda _: compiled)
+    assert counter.frame_count == 1
+
+
+@each_rank
+def test_a_stack_of_items(sides):
+    def each_pair_of_channels(x):
+        pairs = x.reshape(-1, 2, *x.shape[2:])
+        return of_rank("conv", sides, F)(pairs, weight, stride=2).reshape(x.shape[0], 6, -1)
+
+    weight = torch.randn(3, 2, *[2] * sides).double()
+    check_alone(each_pair_of_channels, batch(sides))
+
+
 @each_rank
 def test_masked_average(sides):
     x, mask = batch(sides), batch(sides, 1)[:, 0] > 0

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torchragged import _dynamo
-from torchragged._batch import RaggedBatch, wrap
+from torchragged._batch import RaggedBatch, contents, wrap
+from torchragged._matching import broadcast
 from torchragged._ops.activation import ACTIVATIONS
 from torchragged._ops.conv import passes_for
 from torchragged._ops.reduce import global_avg_pool
@@ -16,7 +17,7 @@ from torchragged._overrides.registry import Function, override
 from torchragged._overrides.windows import dense_on_windows
 from torchragged._packed import Packed, as_matrix, region
 from torchragged._shape.dim import has_dim, refuse_one_number, table
-from torchragged._shape.geometry import Geometry, window_rule
+from torchragged._shape.geometry import ANY, Geometry, window_rule
 from torchragged._shape.shape import spatial_shape
 from torchragged._shape.tables import check_equal
 from torchragged._subclass import name_of, plain
@@ -74,7 +75,7 @@ def _output_rule(axis: Axis) -> tuple[int, int, int]:
 
 
 def fits_epilogue(residual: Any, input: RaggedBatch, weight: Tensor) -> bool:
-    """Whether adding it needs neither broadcasting nor a wider dtype than the convolution's."""
+    """Whether it has the convolution's channels and dtype, and a side for each of its sides."""
     usual = spatial_shape(1, weight.dim() - 2)
     if not isinstance(residual, RaggedBatch) or residual._shape.axes != usual.axes:
         return False
@@ -92,13 +93,26 @@ def _side_by_side(
         return values, weight, bias, groups
     many = values.shape[1]
     bias = None if bias is None else bias.repeat(many)
-    return as_matrix(values), torch.cat([weight] * many), bias, groups * many
+    return as_matrix(values), weight.repeat(many, *[1] * (weight.dim() - 1)), bias, groups * many
 
 
 def _output(matrix: Tensor, images: Packed, target: Geometry) -> RaggedBatch:
     if images.values.dim() > 2:
         matrix = matrix.unflatten(1, (images.values.shape[1], -1))
     return wrap(matrix, target, images.shape.contiguous())
+
+
+def _stretches(first: Geometry, second: Geometry) -> bool:
+    """Whether a side is 1 in only one of them, so that their sum broadcasts."""
+    return any((own == ANY) != (other == ANY) for own, other in zip(first.ones, second.ones))
+
+
+def _epilogue_apart(output: Any, residual: Any, activation: int, pooled: bool, what: str) -> Tensor:
+    first, second = broadcast([contents(output), contents(residual)], what)
+    values = ACTIVATIONS[activation].function(first.values + second.values)
+    if pooled:
+        return global_avg_pool(values, None, first.geometry.lines().sizes)
+    return wrap(values, first.geometry, first.shape.contiguous())
 
 
 def convolve(
@@ -119,8 +133,11 @@ def convolve(
     what = f"conv{sides}d"
     images = stacks(input, what, sides)
     source, axes = images.geometry, _axes(what, sides, weight, stride, dilation, padding)
-    values, weight, bias, groups = _side_by_side(images, weight, bias, groups, what)
     target = source.affine(f"{what} with this kernel", *[_output_rule(axis) for axis in axes])
+    if residual is not None and _stretches(target, residual._geometry):
+        output = convolve(sides, input, weight, bias, stride, padding, dilation, groups)
+        return _epilogue_apart(output, residual, activation, pooled, f"{what}'s residual")
+    values, weight, bias, groups = _side_by_side(images, weight, bias, groups, what)
     summand = None
     if residual is not None:
         summand = nchw(residual, f"{what}'s residual", sides).values
