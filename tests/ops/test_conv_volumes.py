@@ -118,6 +118,9 @@ LAYERS = {
     "grouped": Layer(16, 32, groups=2),
     "depthwise": Layer(12, 12, stride=(2, 1, 1), groups=12),
     "depthwise 1x3x3": Layer(8, 8, (1, 3, 3), padding=padded(0, 1, 1), groups=8),
+    "too deep to gather": Layer(
+        2, 3, (128, 1, 2), (2, 1, 1), padding=((63, 64), (0, 0), (1, 0)), sizes=MIXED[:2]
+    ),
     "negative padding": Layer(4, 4, padding=((-1, 1), (2, 0), (0, 2)), sizes=LARGER),
 }
 
