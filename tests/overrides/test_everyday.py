@@ -19,6 +19,9 @@ F.fold(x.flatten(2), (h * 2, w * 2), 2, stride=2)
 F.fold(kernel.flatten(1)[:, :12].T[:, :4] @ x.flatten(2), (h + 2, w + 1), (3, 2))
 F.fold(F.unfold(x.view(n * 2, 2, h, w), 2), x.shape[2:], 2).view(n, 4, h, w)
 F.fold(F.unfold(x[..., :4, :3], 2), (4, 3), 2)
+F.conv2d(x.view(1, -1, h, w), s.view(-1, 1, 1, 1) * kernel[0, 0], groups=n * 4).view(n, 4, -1)
+F.conv2d(x.view(1, -1, h, w), own, s.flatten(), (2, 1), (1, 2), (1, 2), n).view(n, 4, -1)
+F.conv2d(x.view(1, -1, h, w), own[:, :2], padding="same", groups=n * 2).view(n, 4, h, w)
 """
 FOURIER = """
 parts(fft.fft2(x)), parts(fft.ifft2(torch.complex(x, y), norm="ortho")), parts(fft.rfft2(x))
@@ -74,6 +77,7 @@ LINES = "".join([PATCHES, FOURIER, SCATTERS, MASKS, MATRICES, OTHERS]).split("\n
 LINES = [line for line in LINES if line]
 PRELUDE = {
     "fft": "fft = torch.fft; parts = lambda z: torch.view_as_real(z.resolve_conj())",
+    "own": "own = (s[..., None] * kernel).flatten(0, 1)",
     "pair": "pair = torch.tensor([2, 0], device=x.device)",
     "linalg": "a = x.movedim(1, -1).unflatten(3, (2, 2)) / 9 + torch.eye(2, device=x.device)",
     "put(": "def put(x, index, value): x = x * 1; x[index] = value(x[index]); return x",
@@ -85,6 +89,7 @@ def check(line, device="cpu", run=None):
     check_line("\n  ".join([*steps, "_ = None", f"return {line}"]), device, run)
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("line", LINES)
 def test_each_image_gets_what_it_gets_alone(backend, line):
     check(line, backend.device)

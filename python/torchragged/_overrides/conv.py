@@ -11,7 +11,7 @@ from torchragged._matching import broadcast
 from torchragged._ops.activation import ACTIVATIONS
 from torchragged._ops.conv import passes_for
 from torchragged._ops.reduce import global_avg_pool
-from torchragged._overrides import autocast
+from torchragged._overrides import autocast, own_kernels
 from torchragged._overrides.arguments import dense, nchw, per_side, stacks
 from torchragged._overrides.registry import Function, override
 from torchragged._overrides.windows import dense_on_windows
@@ -178,6 +178,9 @@ def conv(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
+    if func is torch.conv2d and own_kernels.has_images_as_groups(input, groups):
+        axes = _axes("conv2d", 2, weight, stride, dilation, padding)
+        return own_kernels.convolve_each(input, weight, dense(bias, "conv2d"), axes, groups)
     return convolve(_sides_of(func), input, weight, bias, stride, padding, dilation, groups)
 
 

@@ -185,6 +185,9 @@ def reshaping(shape: Shape, channels: tuple[int, ...], count: int, pattern: tupl
     as_rows = len(pattern) == 2 and isinstance(pattern[0], str) and pattern[0] in ANY_DIM + INFERRED
     if right and len(middle) > 1 and middle[-1].atom == BATCH and count == 1 and not as_rows:
         right, middle = [[middle[-1], *right[0]], *right[1:]], middle[:-1]
+    lone = count == 1 and not left and not middle and shape.batch_axis() == 0
+    if lone and asked == [INFERRED] and right and _atoms(right[0]) == BATCH:
+        right, middle = [[], *right[1:]], right[0]  # In `view(-1, 1, h, w)`, the -1 is N.
     ragged = any(piece.size is None for piece in middle)
     if _all_ints(asked) and (ragged or asked or middle):
         return Refusal("an int cannot stand for a length that differs from image to image")
