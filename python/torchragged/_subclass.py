@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchragged import _compat, _dynamo
+from torchragged._callers import advice
 from torchragged._dynamo import operators
 
 Handler = Callable[..., Any]
@@ -129,7 +130,10 @@ def plain(tensor: Subclass) -> Tensor:
     if not is_dynamo_compiling():
         return tensor
     alias = tensor._plain
-    return torch.ops.aten.alias(tensor) if alias is None else alias
+    if alias is None:
+        return torch.ops.aten.alias(tensor)
+    _dynamo.check_graph_input()
+    return alias
 
 
 def become(fresh: Tensor, cls: type[Derived]) -> Derived:
@@ -161,9 +165,9 @@ def _python_method_of(getter: Any) -> str:
 
 
 def unsupported(what: str) -> NoReturn:
-    # Not a TypeError, which Python's operators would swallow.
-    raise NotImplementedError(
-        f"{what} is not supported on a RaggedBatch. torchragged.adapt(model) runs any model, and "
-        "torchragged.per_image(fn) a function on each image in turn; .values() gives the packed "
-        "[pixels, channels] tensor"
+    usual = (
+        "torchragged.adapt(model) runs any model, and torchragged.per_image(fn) a function on each "
+        "image in turn; .values() gives the packed [pixels, channels] tensor"
     )
+    # Not a TypeError, which Python's operators would swallow.
+    raise NotImplementedError(f"{what} is not supported on a RaggedBatch. {advice(usual)}")

@@ -254,6 +254,28 @@ def test_export(tmp_path):
     assert torch.equal(sizes, other.image_sizes)
 
 
+@pytest.mark.parametrize("copied", [False, True])
+def test_the_default_mode_of_export_says_what_to_change(copied):
+    x = batch(channels=3)
+    inputs = x.values().clone() if copied else x.values(), x.image_sizes
+    with pytest.raises(NotImplementedError, match=r"default mode.*Pass strict=True"):
+        torch.export.export(OverPlainTensors(nn.ReLU()), inputs)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_batch_is_not_exported_as_a_constant(strict):
+    with pytest.raises(RuntimeError, match=r"export a wrapper that takes x\.values"):
+        torch.export.export(nn.ReLU(), (batch(),), strict=strict)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_tracing_exporter_of_onnx_is_refused(tmp_path):
+    x = batch()
+    with pytest.raises(NotImplementedError, match="ONNX has no operators"):
+        inputs = x.values(), x.image_sizes
+        torch.onnx.export(OverPlainTensors(nn.ReLU()), inputs, tmp_path / "x.onnx", dynamo=False)
+
+
 def test_eager_mode_needs_no_private_api_of_the_compiler():
     script = """
 import sys, torch

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from torchragged._callers import HOW_TO_EXPORT
 from torchragged._compat import as_packed, find
 from torchragged._dynamo import patches, readiness
 
@@ -76,6 +77,17 @@ def check_traceable() -> None:
     obstacle = _obstacle() if torch.compiler.is_dynamo_compiling() else ""
     if obstacle:
         break_graph(obstacle)
+
+
+@constant_while_tracing
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def check_graph_input() -> None:
+    """An exported program would hold the example batch as a constant, and ignore its input."""
+    if _is_exporting():
+        break_graph(f"a RaggedBatch as the input of an exported program. {HOW_TO_EXPORT}")
 
 
 _SIZE_READERS = {Tensor.size, Tensor.stride, Tensor.storage_offset}

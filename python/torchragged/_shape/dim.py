@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchragged import _compat, _dynamo
+from torchragged._callers import advice
 from torchragged._shape.geometry import Geometry
 from torchragged._shape.shape import BATCH, SIDES, Shape, channels_in, sides_in, static_size
 from torchragged._shape.tables import check_equal
@@ -77,10 +78,13 @@ class Size(tuple[Any, ...]):
 
 
 def refuse_one_number(what: str) -> NoReturn:
-    raise NotImplementedError(
-        f"{what} needs one number, but a RaggedBatch's H and W differ from image to image. "
+    usual = (
         "Read them from .image_sizes, or run this code through torchragged.adapt(model) or "
         "torchragged.per_image(fn)"
+    )
+    raise NotImplementedError(
+        f"{what} needs one number, but a RaggedBatch's H and W differ from image to image. "
+        f"{advice(usual)}"
     )
 
 

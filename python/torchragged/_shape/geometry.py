@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchragged import _dynamo
 from torchragged._C import MAX_IMAGES, MAX_SIDE
+from torchragged._callers import check_exporter
 from torchragged._shape import tables
 
 # What is known of a side: nothing, that it is at most 1 in every item, or that a reduction made it
@@ -59,6 +60,7 @@ class Geometry:
     @staticmethod
     def of(sizes: Tensor, what: str = "RaggedBatch") -> Geometry:
         """Checks and copies the int64 CPU [N, sides] sizes of items, none of them empty."""
+        check_exporter()
         return Geometry(*tables.copy_sizes(sizes, what))
 
     @staticmethod
