@@ -1,5 +1,6 @@
 """The layers on volumes other than convolution, forward and backward, against torch's best loop."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
@@ -13,7 +14,7 @@ from benchmarks.report import Row, Table, speed_row
 from benchmarks.settings import Settings
 from torchragged import RaggedBatch
 
-CHANNELS = 1, 4, 16, 32, 64
+CHANNELS, CLASSES = (1, 4, 16, 32, 64), (2, 4, 14, 32, 64)
 _COUNT, _SHORTEST, _LONGEST = 4, 20, 44
 _LOOPS = {"contiguous": torch.contiguous_format, "channels last": torch.channels_last_3d}
 
@@ -55,7 +56,7 @@ _LAYERS: dict[str, Callable[..., Tensor]] = {
     "batch norm": lambda x, w, **_: F.batch_norm(x, None, None, w, w, training=True),
     "batch norm, evaluating": lambda x, w, **_: F.batch_norm(x, w.detach(), w.detach(), w, w),
     "instance norm": lambda x, w, **_: F.instance_norm(x, weight=w, bias=w),
-    "group norm": lambda x, w, **_: F.group_norm(x, min(len(w), 4), w, w),
+    "group norm": lambda x, w, **_: F.group_norm(x, math.gcd(len(w), 4), w, w),
     "layer norm": lambda x, w, **_: F.layer_norm(x.movedim(1, -1), w.shape, w, w),
     "PReLU, one slope": lambda x, w, **_: F.prelu(x, w[:1]),
     "PReLU": lambda x, w, **_: F.prelu(x, w),
@@ -64,12 +65,14 @@ _LAYERS: dict[str, Callable[..., Tensor]] = {
     "argmax": lambda x, **_: x.argmax(1),
     "one-hot": lambda k, w, **_: F.one_hot(k, len(w)),
     "cross entropy": lambda x, k, **_: F.cross_entropy(x, k),
+    "soft cross entropy": lambda x, y, **_: F.cross_entropy(x, y),
     "NLL": lambda x, k, **_: F.nll_loss(x, k),
     "BCE with logits": lambda x, y, **_: F.binary_cross_entropy_with_logits(x, y),
     "MSE": lambda x, y, **_: F.mse_loss(x, y),
     "Dice": lambda x, k, **_: _dice(x, k),
 }
 # fmt: on
+_OVER_CLASSES = "softmax", "argmax", "one-hot", "cross entropy", "soft cross entropy", "NLL", "Dice"
 # These are random, or span the batch, and so differ from a loop's. The tests have their values.
 _UNLIKE_A_LOOP = "batch norm", "channel dropout"
 
@@ -107,10 +110,9 @@ def _row(name: str, channels: int, settings: Settings) -> Row:
 
         def step() -> list[Tensor]:
             outputs = [_LAYERS[name](**call, w=weight) for call in calls]
-            for call, output in zip(calls, outputs):
+            for output in outputs:
                 if output.requires_grad:
-                    inputs = call["x"], weight
-                    torch.autograd.grad(output, inputs, output.detach(), allow_unused=True)
+                    output.backward(output.detach())
             return outputs
 
         return step
@@ -138,8 +140,11 @@ def tables(settings: Settings) -> Iterator[Table]:
         "fresh every step. The allocator keeps freed memory, so that nobody pays for page faults.",
         ["ragged", *_LOOPS, "best loop"],
         [
-            (f"{name}, {channels} channel{'s' * (channels > 1)}", partial(_row, name, channels, settings))
+            (
+                f"{name}, {channels} channel{'s' * (channels > 1)}",
+                partial(_row, name, channels, settings),
+            )
             for name in _LAYERS
-            for channels in CHANNELS
+            for channels in (CLASSES if name in _OVER_CLASSES else CHANNELS)
         ],
     )

@@ -15,12 +15,15 @@ template <class A>
 struct Tap {
   int32_t index;
   A weight;
+
+  bool operator==(const Tap&) const = default;
 };
 
 template <class A>
 struct AxisTaps {
   std::vector<Tap<A>> taps;
   std::vector<int64_t> starts;  // Of each output's taps, and their end.
+  int32_t first = 0;            // The first output that is listed.
 
   const Tap<A>* begin(int32_t o) const { return taps.data() + starts[o]; }
   const Tap<A>* end(int32_t o) const { return taps.data() + starts[o + 1]; }
@@ -43,6 +46,7 @@ void list_taps(const Axis& axis, int32_t out, Band band, AxisTaps<A>& list) {
   list.taps.reserve(int64_t{4} * (band.end - band.begin));
   list.starts.resize(out + 1);
   list.starts[band.begin] = 0;
+  list.first = band.begin;
   for (int32_t o = band.begin; o < band.end; ++o) {
     axis.sources(o, Part{}, [&](int32_t i, A weight) { list.taps.push_back({i, weight}); });
     list.starts[o + 1] = static_cast<int64_t>(list.taps.size());
@@ -73,6 +77,11 @@ void max_listed(Context& context, const Mapping& mapping, Dtype dtype,
                 const Lister<AxisTaps<float>>& lister, int32_t* indices);
 void route_listed(Context& context, const Mapping& mapping, Dtype dtype,
                   const Lister<AxisTaps<float>>& lister, const int32_t* indices, bool transposed);
+
+// The transposed route of float32 values, from each index to its pixel.
+void scatter_listed(Context& context, const Mapping& mapping, const Lister<AxisTaps<float>>& lister,
+                    const int32_t* indices);
+bool scattering_is_quicker(const Mapping& mapping, const Lister<AxisTaps<float>>& lister);
 
 template <class A, class Map>
 void sum_taps(Context& context, const Mapping& mapping, Dtype dtype, const Map& map) {

@@ -11,9 +11,10 @@ TR_HD void copy_ends(char* to, const char* from, int64_t bytes) {
   memcpy(to + bytes - kSize, from + bytes - kSize, kSize);
 }
 
-// A call of memcpy costs more than moving a pixel of a few channels.
+// A call of memcpy costs more than moving a pixel of a few channels, and the string instruction
+// that it takes for a row of a few kilobytes is slow to start.
 TR_HD void copy_bytes(char* to, const char* from, int64_t bytes) {
-  if (bytes > 512) {
+  if (bytes > 1 << 16) {
     memcpy(to, from, bytes);
   } else if (bytes >= 32) {
     for (int64_t done = 0; done + 32 < bytes; done += 32) memcpy(to + done, from + done, 32);
@@ -31,6 +32,13 @@ TR_HD void copy_bytes(char* to, const char* from, int64_t bytes) {
   }
 }
 
+template <int64_t kBytes>
+void gather_pixels(char* to, const char* from, const int32_t* sources, int32_t first,
+                   int32_t last) {
+  for (int32_t x = first; x < last; ++x)
+    memcpy(to + x * kBytes, from + sources[x] * kBytes, kBytes);
+}
+
 class CopyWorker {
  public:
   CopyWorker(const Mapping& mapping, const AnyElement& fill)
@@ -42,15 +50,19 @@ class CopyWorker {
 
   struct Plan : std::vector<int32_t> {
     std::vector<int32_t> run_ends;  // Where the run of neighbours, or of fill, that holds x ends.
+    bool scattered = false;         // Whether runs are short, and none is of fill.
   };
 
   static void plan(Plan& columns) {
     const auto width = static_cast<int32_t>(columns.size());
     columns.run_ends.resize(width);
+    int32_t runs = 0;
     for (int32_t x = width - 1; x >= 0; --x) {
       const bool continues = x + 1 < width && columns[x + 1] == columns[x] + (columns[x] >= 0);
       columns.run_ends[x] = continues ? columns.run_ends[x + 1] : x + 1;
+      runs += !continues;
     }
+    columns.scattered = runs > width / 4 && std::ranges::min(columns) >= 0;
   }
 
   void run(const Strip& strip, const std::vector<int32_t>& rows, const Plan& columns) {
@@ -69,6 +81,11 @@ class CopyWorker {
     const char* from =
         static_cast<const char*>(mapping_.input) + strip.input_row(source_y) * pixel_bytes;
     const int32_t *sources = columns.data(), *run_ends = columns.run_ends.data();
+    if (columns.scattered && pixel_bytes <= 16 && (pixel_bytes & (pixel_bytes - 1)) == 0) {
+      return dispatch_size(static_cast<int32_t>(pixel_bytes), [&]<class Pixel>(Pixel) {
+        gather_pixels<sizeof(Pixel)>(to, from, sources, first, last);
+      });
+    }
     for (int32_t x = first; x < last;) {
       const int32_t end = std::min(run_ends[x], last);
       if (sources[x] < 0) {

@@ -1,4 +1,5 @@
 // Max pooling and its gradient: a few vectors of channels visit all the taps of one pixel.
+#include <bit>
 #include <cmath>
 
 #include "cpu/strips.h"
@@ -52,9 +53,10 @@ struct Maximum {
       best[index] = Vector{} - INFINITY;
       rows[index] = Rows{} + grid.first_row();
     }
+    // Larger windows overlap so much that most taps are in the cache.
+    const bool prefetches = kVectors == 4 && grid.y_end - grid.y_begin <= 4;
     grid.for_each([&](int32_t row, int64_t element) {
-      if (kVectors == 4)
-        prefetch(input + place.input + element, ahead, sizeof(T) * kCount * kVectors);
+      if (prefetches) prefetch(input + place.input + element, ahead, sizeof(T) * kCount * kVectors);
       for (int64_t index = 0; index < kVectors; ++index) {
         const Vector value = load_lanes<kCount>(input + place.input + element + index * kCount);
         const Rows replaces = replaces_maximum(value, best[index]);
@@ -177,45 +179,93 @@ class GridWorker {
   std::vector<A> wide_;
 };
 
-// With a few channels, the gradient is quicker to scatter into a strip than to gather.
-class ScatterWorker {
- public:
-  using Plan = AxisTaps<float>;
-  static constexpr int32_t kMostChannels = 4;
+// A pixel of a few channels would waste most of a vector. So whole rows are compared first, which
+// leaves a line of maxima, and each output is the best of a few of those.
+template <bool kIndices>
+class LineWorker {
+  static constexpr int kWidth = kLanes<float>;
+  static constexpr int64_t kLongestLine = 4096;
+  using Values = Lanes<float, kWidth>;
+  using Rows = Lanes<int32_t, kWidth>;
 
-  ScatterWorker(const Mapping& mapping, const int32_t* indices)
-      : mapping_(mapping), indices_(indices) {}
+ public:
+  static constexpr int32_t kMostChannels = 4;
+  using Plan = AxisTaps<float>;
+
+  LineWorker(const Mapping& mapping, int32_t* indices)
+      : mapping_(mapping), indices_(indices), by_pixel_(mapping, Dtype::kFloat32, {indices}) {}
 
   static void plan(Plan& /*columns*/) {}
 
-  void run(const Strip& strip, const Plan& rows, const Plan& /*columns*/) {
-    const int64_t channels = mapping_.channels, count = strip.source.width * channels;
-    const uint32_t first = strip.y * strip.target.width + strip.first,
-                   length = strip.last - strip.first;
-    // Gradients for other strips land in spare pixels, several so that the additions can overlap.
-    constexpr uint32_t kSpare = 8;
-    sums_.assign((length + kSpare) * channels, 0);
-    float* sums = sums_.data();
-    for (const Tap<float>* y = rows.begin(strip.y); y != rows.end(strip.y); ++y) {
-      const int64_t start = strip.input_row(y->index) * channels;
-      const float* grads = static_cast<const float*>(mapping_.input) + start;
-      const int32_t* chosen = indices_ + start;
-      for (int64_t channel = 0; channel < channels; ++channel) {
-        for (int64_t index = channel, x = 0; index < count; index += channels, ++x) {
-          sums[std::min<uint32_t>(chosen[index] - first, length + x % kSpare) * channels +
-               channel] += grads[index];
-        }
-      }
+  void run(const Strip& strip, const Plan& rows, const Plan& columns) {
+    const int64_t count = int64_t{strip.source.width} * mapping_.channels;
+    if (rows.end(strip.y) - rows.begin(strip.y) < 2 || count < kWidth || count > kLongestLine) {
+      return by_pixel_.run(strip, rows, columns);
     }
-    std::copy_n(
-        sums, length * channels,
-        static_cast<float*>(mapping_.output) + (strip.output_row() + strip.first) * channels);
+    while (std::ssize(columns_) < count) columns_.push_back(columns_.size() / mapping_.channels);
+    keys_.resize(columns_.size());
+    const float* image =
+        static_cast<const float*>(mapping_.input) + strip.input_row(0) * mapping_.channels;
+    compare_rows(image, rows.begin(strip.y), rows.end(strip.y), strip.source.width, count);
+    compare_columns(image, strip, columns);
   }
 
  private:
+  // Keys are ordered as PyTorch prefers: by value with NaN on top, then by earlier row, or among
+  // NaNs by later row. Their low half is the row, or its complement.
+  TR_HD void store_keys(int64_t start, Values values, Rows rows) {
+    const Rows bits = bit_cast<Rows>(values), size = bits & INT32_MAX;
+    const Rows is_nan = size > bit_cast<int32_t>(INFINITY);
+    const Rows high = is_nan ? Rows{} + INT32_MAX : bits < 0 ? -size : size;
+    const Rows low = is_nan ? rows : ~rows;
+    constexpr auto kFirst = [](int lane) { return lane / 2 + lane % 2 * kWidth; };
+    constexpr auto kSecond = [](int lane) { return (lane + kWidth) / 2 + lane % 2 * kWidth; };
+    static_assert(std::endian::native == std::endian::little);
+    store_lanes(keys_.data() + start, shuffle<kFirst>(low, high));
+    store_lanes(keys_.data() + start + kWidth / 2, shuffle<kSecond>(low, high));
+  }
+
+  void compare_rows(const float* image, const Tap<float>* begin, const Tap<float>* end,
+                    int32_t width, int64_t count) {
+    for (int64_t next = 0; next < count; next += kWidth) {
+      const int64_t start = std::min(next, count - kWidth);
+      Values best = load_lanes<kWidth>(image + begin->index * count + start);
+      Rows rows = Rows{} + begin->index;
+      for (const Tap<float>* y = begin + 1; y != end; ++y) {
+        const Values values = load_lanes<kWidth>(image + y->index * count + start);
+        const Rows replaces = replaces_maximum(values, best);
+        best = replaces ? values : best;
+        rows = replaces ? Rows{} + y->index : rows;
+      }
+      store_keys(start, best, rows * width + load_lanes<kWidth>(columns_.data() + start));
+    }
+  }
+
+  void compare_columns(const float* image, const Strip& strip, const Plan& columns) {
+    const int64_t channels = mapping_.channels, *keys = keys_.data();
+    const int64_t* starts = columns.starts.data();
+    const Tap<float>* taps = columns.taps.data();
+    float* output = static_cast<float*>(mapping_.output);
+    for (int64_t channel = 0; channel < channels; ++channel) {
+      int64_t element = (strip.output_row() + strip.first) * channels + channel;
+      for (int32_t x = strip.first; x < strip.last; ++x, element += channels) {
+        int64_t key = INT64_MIN;
+        for (int64_t tap = starts[x]; tap < starts[x + 1]; ++tap) {
+          key = std::max(key, keys[taps[tap].index * channels + channel]);
+        }
+        const auto low = static_cast<int32_t>(key);
+        const int32_t row = key == INT64_MIN ? -1 : low < 0 ? ~low : low;
+        output[element] = row < 0 ? -INFINITY : image[row * channels + channel];
+        if (kIndices) indices_[element] = row;
+      }
+    }
+  }
+
   const Mapping& mapping_;
-  const int32_t* indices_;
-  std::vector<float> sums_;
+  int32_t* indices_;
+  GridWorker<Maximum<float, kIndices>> by_pixel_;
+  std::vector<int32_t> columns_;  // Of each element of a line.
+  std::vector<int64_t> keys_;
 };
 
 template <template <class, bool> class Op, class Indices>
@@ -236,13 +286,17 @@ void run_grid(Context& context, const Mapping& mapping, Dtype dtype,
 
 void max_listed(Context& context, const Mapping& mapping, Dtype dtype,
                 const Lister<AxisTaps<float>>& lister, int32_t* indices) {
+  if (dtype == Dtype::kFloat32 && mapping.channels <= LineWorker<true>::kMostChannels) {
+    if (indices) return for_each_strip<LineWorker<true>>(context, mapping, lister, indices);
+    return for_each_strip<LineWorker<false>>(context, mapping, lister, indices);
+  }
   run_grid<Maximum>(context, mapping, dtype, lister, indices, indices != nullptr);
 }
 
 void route_listed(Context& context, const Mapping& mapping, Dtype dtype,
                   const Lister<AxisTaps<float>>& lister, const int32_t* indices, bool transposed) {
-  if (transposed && dtype == Dtype::kFloat32 && mapping.channels <= ScatterWorker::kMostChannels) {
-    return for_each_strip<ScatterWorker>(context, mapping, lister, indices);
+  if (transposed && dtype == Dtype::kFloat32 && scattering_is_quicker(mapping, lister)) {
+    return scatter_listed(context, mapping, lister, indices);
   }
   run_grid<Route>(context, mapping, dtype, lister, indices, transposed);
 }

@@ -11,7 +11,7 @@ constexpr int64_t kTileElements = 16384, kNarrowTileElements = 1024;
 
 template <class A>
 class SumWorker {
-  static constexpr int kWidth = kLanes<A>, kRowsAtOnce = 4;
+  static constexpr int kWidth = kLanes<A>, kRowsAtOnce = 4, kFew = std::min(4, kWidth);
 
   struct Tile {
     int32_t first, last;  // Output columns.
@@ -27,7 +27,7 @@ class SumWorker {
   struct Plan : AxisTaps<A> {
     std::vector<Tile> tiles;
     std::vector<Step> steps;
-    // 2 or 4 if each column has been padded to as many steps, which read zeros; else 0.
+    // 1, 2 or 4 if each column has been padded to as many steps, which read zeros; else 0.
     int fixed_steps = 0;
   };
 
@@ -57,7 +57,10 @@ class SumWorker {
       reserve(std::max(tile.high - tile.low, tile.last - tile.first));
       columns.tiles.push_back(tile);
     }
-    const int fixed = columns.fixed_steps = most_taps <= 2 ? 2 : most_taps <= 4 ? 4 : 0;
+    const int fixed = columns.fixed_steps = most_taps <= 1   ? 1
+                                            : most_taps <= 2 ? 2
+                                            : most_taps <= 4 ? 4
+                                                             : 0;
     columns.steps.assign(fixed ? int64_t{fixed} * width : columns.starts[width], {-zeros_, 0});
     for (const Tile& tile : columns.tiles) {
       for (int32_t x = tile.first; x < tile.last; ++x) {
@@ -70,8 +73,10 @@ class SumWorker {
   }
 
   void run(const Strip& strip, const AxisTaps<A>& rows, const Plan& columns) {
+    if (repeat_row(strip, rows)) return;
     // A last, partial vector spills into the next pixel, which only a buffer of ours can bear.
-    const bool direct = !is_narrow(dtype_) && channels_ % kWidth == 0;
+    const bool direct =
+        !is_narrow(dtype_) && (channels_ % kWidth == 0 || channels_ == 1 || channels_ == kFew);
     for (const Tile& tile : columns.tiles) {
       const int32_t first = std::max(tile.first, strip.first),
                     last = std::min(tile.last, strip.last);
@@ -79,7 +84,9 @@ class SumWorker {
       blend_rows(strip, tile, rows);
       const int64_t start = (strip.output_row() + first) * channels_;
       A* results = direct ? static_cast<A*>(mapping_.output) + start : line(1);
-      if (columns.fixed_steps == 2) {
+      if (columns.fixed_steps == 1) {
+        blend_columns<1>(columns, first, last, results);
+      } else if (columns.fixed_steps == 2) {
         blend_columns<2>(columns, first, last, results);
       } else if (columns.fixed_steps == 4) {
         blend_columns<4>(columns, first, last, results);
@@ -106,11 +113,28 @@ class SumWorker {
 
   A* line(int index) { return reinterpret_cast<A*>(memory_.data()) + zeros_ + index * pitch_; }
 
+  // The gradients of pooling and shrinking have many rows that are zero, or equal to the one above.
+  bool repeat_row(const Strip& strip, const AxisTaps<A>& rows) {
+    const int64_t pixel_bytes = channels_ * (is_narrow(dtype_) ? 2 : int64_t{sizeof(A)});
+    const int64_t bytes = (strip.last - strip.first) * pixel_bytes;
+    const int64_t start = strip.output_row() + strip.first;
+    char* to = static_cast<char*>(mapping_.output) + start * pixel_bytes;
+    const Tap<A>*begin = rows.begin(strip.y), *end = rows.end(strip.y);
+    const bool follows = start == end_of_whole_row_ && strip.y > rows.first;
+    if (strip.last - strip.first == strip.target.width) end_of_whole_row_ = start + strip.last;
+    if (begin == end) {
+      memset(to, 0, bytes);
+    } else if (follows && std::equal(begin, end, rows.begin(strip.y - 1), begin)) {
+      memcpy(to, to - strip.target.width * pixel_bytes, bytes);
+    } else {
+      return false;
+    }
+    return true;
+  }
+
   void blend_rows(const Strip& strip, const Tile& tile, const AxisTaps<A>& rows) {
     const Tap<A>*tap = rows.begin(strip.y), *end = rows.end(strip.y);
     switch (std::min<int64_t>(end - tap, kRowsAtOnce)) {
-      case 0:
-        return add_rows<0, true>(strip, tile, tap);
       case 1:
         return add_rows<1, true>(strip, tile, tap);
       case 2:
@@ -155,20 +179,21 @@ class SumWorker {
     }
   }
 
-  template <int kVectors>
+  template <int kVectors, int kCount = kWidth>
   TR_HD static void blend(const A* from, const Step* steps, int64_t count, A* to) {
-    Vector<A> blended[kVectors] = {};
+    Vector<A, kCount> blended[kVectors] = {};
     const auto add = [&](int64_t begin, int64_t end) __attribute__((always_inline)) {
       for (int64_t step = begin; step < end; ++step) {
         for (int64_t index = 0; index < kVectors; ++index) {
-          blended[index] += steps[step].weight * load(from + steps[step].offset + index * kWidth);
+          blended[index] +=
+              steps[step].weight * load<A, kCount>(from + steps[step].offset + index * kWidth);
         }
       }
     };
     if (count <= kTapsInRun) {
       add(0, count);
     } else {
-      Vector<A> totals[kVectors] = {};
+      Vector<A, kCount> totals[kVectors] = {};
       for (int64_t begin = 0; begin < count; begin += kTapsInRun) {
         add(begin, std::min(begin + kTapsInRun, count));
         for (int64_t index = 0; index < kVectors; ++index) carry(totals[index], blended[index]);
@@ -190,6 +215,15 @@ class SumWorker {
              kFixed ? kFixed : starts[x + 1] - starts[x]);
       }
     };
+    // Loads that straddle the line's recent stores are slow, so they are no wider than need be.
+    if (channels == 1) {
+      return for_each_column(
+          [&](const Step* steps, int64_t count) { blend<1, 1>(sums, steps, count, results); });
+    }
+    if (channels <= kFew) {
+      return for_each_column(
+          [&](const Step* steps, int64_t count) { blend<1, kFew>(sums, steps, count, results); });
+    }
     if (channels <= kWidth) {
       return for_each_column(
           [&](const Step* steps, int64_t count) { blend<1>(sums, steps, count, results); });
@@ -207,6 +241,7 @@ class SumWorker {
   const Mapping& mapping_;
   Dtype dtype_;
   int64_t channels_, zeros_, pitch_ = 0;
+  int64_t end_of_whole_row_ = -1;  // The last one that this thread wrote, in pixels.
   std::vector<Block> memory_;
 };
 

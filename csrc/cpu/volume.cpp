@@ -10,6 +10,7 @@ template <class A>
 void stack_lists(const AxisTaps<A>& z, const AxisTaps<A>& y, const Slices& slices, Band band,
                  AxisTaps<A>& list) {
   list.starts.resize(slices.out_depth * slices.out_height + 1);
+  list.first = band.begin;
   int64_t count = list.starts[band.begin] = 0;
   int32_t slice = band.begin / slices.out_height, row = band.begin % slices.out_height;
   for (int32_t o = band.begin; o < band.end; ++o) {

@@ -87,8 +87,9 @@ int32_t place_frame(const MappingCall& op, Border border, int32_t index, int sid
 }
 
 // The map whose rows and columns are these two sides. `origins` has a row for each image, or one.
+// If `inverted`, it leads from the frame back to the image.
 FrameMap read_frame(MappingCall& op, Border border, const Ints& origins, const Ints& step,
-                    std::array<int, 2> sides) {
+                    std::array<int, 2> sides, bool inverted) {
   FrameMap map{};
   map.border = border;
   for (const int dimension : {0, 1}) {
@@ -104,6 +105,7 @@ FrameMap read_frame(MappingCall& op, Border border, const Ints& origins, const I
       const int side = sides[dimension];
       table[index].at[dimension] =
           place_frame(op, border, index, side, origins[index * pitch + side], map.steps[dimension]);
+      if (inverted) table[index].at[dimension] *= -map.steps[dimension];
     }
   }
   map.origin = table[0];
@@ -128,7 +130,12 @@ Tensor reframe_sides(const Tensor& x, const Tensor& sizes, const Tensor& out_siz
              " steps other than 0");
   const auto border = static_cast<Border>(mode);
   const Ints given = origins ? op.per_image("origins", *origins, kSides) : origin;
-  const FrameMap map = read_frame(op, border, given, step, {kSides - 2, kSides - 1});
+  // Where no pixel shows twice or is skipped, the gradient is a copy too.
+  const bool inverted =
+      transposed && !fill && border == Border::kConstant &&
+      std::ranges::all_of(step, [](int64_t own) { return own == 1 || own == -1; });
+  const bool adds = transposed && !inverted;
+  const FrameMap map = read_frame(op, border, given, step, {kSides - 2, kSides - 1}, inverted);
   AnyElement element = element_of(call, x);
   if (fill) {
     call.check(fill->is_cpu() && fill->numel() == 1 && fill->scalar_type() == x.scalar_type(),
@@ -137,14 +144,14 @@ Tensor reframe_sides(const Tensor& x, const Tensor& sizes, const Tensor& out_siz
   }
   Tensor output = op.allocate_output();
   const Reframe plane{.mapping = op.mapping,
-                      .dtype = transposed ? call.dtype() : Dtype{},
+                      .dtype = adds ? call.dtype() : Dtype{},
                       .element = element,
                       .map = map,
-                      .transposed = transposed};
+                      .transposed = adds};
   if (kSides == 2) {
     call.run(plane);
   } else {
-    const FrameMap depth = read_frame(op, border, given, step, {0, 0});
+    const FrameMap depth = read_frame(op, border, given, step, {0, 0}, inverted);
     call.run(Reframe3d{.plane = plane, .depth = depth, .slices = op.slices});
   }
   return output;

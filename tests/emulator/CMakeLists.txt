@@ -40,5 +40,6 @@ add_emulated_library(probe ../cuda/probe.cu)
 add_emulated_library(mistakes ../cuda/mistakes.cu)
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${csrc}/cuda/*.cu)
-# The emulator stands in for the CPU back end, which also packs host images and resizes bytes.
-add_emulated_library(kernels ${kernel_sources} ${csrc}/cpu/pack.cpp ${csrc}/cpu/resize_bytes.cpp)
+# The emulator stands in for the CPU back end, which also has the kernels that CUDA lacks.
+add_emulated_library(kernels ${kernel_sources} ${csrc}/cpu/pack.cpp ${csrc}/cpu/resize_bytes.cpp
+  ${csrc}/cpu/narrow_softmax.cpp ${csrc}/cpu/prelu.cpp)

@@ -6,17 +6,49 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchragged._batch import RaggedBatch, contents, wrap
+from torchragged._C import MAX_SIDE
 from torchragged._ops.copy import strided_copy
+from torchragged._ops.resample import reframe
 from torchragged._overrides import items
 from torchragged._overrides.arguments import batch_of, refuse, spread, within_items
 from torchragged._overrides.registry import Function, methods, named, override
-from torchragged._packed import Packed, as_channel, holding, permute, region
+from torchragged._packed import (
+    Packed,
+    as_channel,
+    as_matrix,
+    holding,
+    permute,
+    region,
+    with_channels_of,
+)
 from torchragged._shape.arrangement import MERGE
 from torchragged._shape.dim import column_of, has_dim
 from torchragged._shape.plans import box_plan
 from torchragged._shape.shape import BATCH, sides_in
+
+
+def _holds_pixels(packed: Packed) -> bool:
+    """Whether the items are signals, images or volumes, none empty. Only eager mode can tell."""
+    if is_dynamo_compiling() or len(packed.shape.fixed) > 3 or packed.values.numel() == 0:
+        return False
+    sizes = packed.geometry.sizes.numpy()
+    return bool(sizes.min() >= 1 and sizes.max() <= MAX_SIDE >= math.prod(packed.channels()))
+
+
+def _reversed_sides(packed: Packed, steps: list[int]) -> Packed:
+    geometry, values = packed.geometry, packed.values
+    backward = torch.tensor([step < 0 for step in steps], device="cpu")
+    lasts = (geometry.sizes - 1) * backward
+    # The strided copy fetches ahead along a row that it reads backwards, which wide pixels need.
+    is_wide = math.prod(packed.channels()) * values.element_size() > 64
+    if not _holds_pixels(packed) or (is_wide and steps[-1] < 0):
+        return region(packed, lasts, geometry, steps)
+    # A frame takes a fraction of the host time that a strided copy's plan does.
+    frame = geometry.sizes, geometry.sizes, geometry.pixels, lasts, steps
+    return packed.like(with_channels_of(reframe(as_matrix(values), *frame, "constant", 0), values))
 
 
 def _flipped(packed: Packed, axes: tuple[int, ...]) -> Packed:
@@ -25,11 +57,9 @@ def _flipped(packed: Packed, axes: tuple[int, ...]) -> Packed:
     result, geometry = packed, packed.geometry
     if BATCH in atoms and geometry.count > 1:
         result = items.take(result, torch.arange(geometry.count - 1, -1, -1, device="cpu"))
-        geometry = result.geometry
     if sides_in(atoms):
         steps = [-1 if f"{side}" in atoms else 1 for side in range(len(geometry.ones))]
-        lasts = [(column - 1) * (step < 0) for column, step in zip(geometry.sizes.unbind(1), steps)]
-        result = region(result, torch.stack(lasts, 1), geometry, steps)
+        result = _reversed_sides(result, steps)
     channels = packed.shape.packed_axes(axes)
     return result.like(
         result.values.flip(channels) if channels or result is packed else result.values

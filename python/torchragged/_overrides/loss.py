@@ -8,7 +8,9 @@ from torch import Tensor
 
 from torchragged._batch import RaggedBatch, contents, wrap
 from torchragged._matching import held_like
+from torchragged._ops import cpu_only
 from torchragged._ops.reduce import wide_type
+from torchragged._overrides import autocast
 from torchragged._overrides.arguments import along_channel, batch_of, convert, dense, refuse
 from torchragged._overrides.broadcast import align_all
 from torchragged._overrides.composing import rank_of
@@ -71,6 +73,26 @@ def kl_div(
     return total / packed.size(0)
 
 
+def _on_rows(
+    func: Function, scores: Tensor, labels: Tensor, reduction: str, options: dict[str, Any]
+) -> Tensor:
+    if func is F.nll_loss or not cpu_only.is_narrow(scores):
+        return func(scores, labels, reduction=reduction, **options)
+    weight, ignored = options["weight"], options["ignore_index"]
+    is_soft = labels.dtype == scores.dtype and labels.dim() == 2 and ignored < 0 and weight is None
+    if (labels.dim() == 1 or is_soft) and not options.get("label_smoothing"):
+        logs = cpu_only.softmax(autocast.for_op("cross_entropy", scores), logarithm=True)
+        if not is_soft:
+            return F.nll_loss(logs, labels, weight, ignore_index=ignored, reduction=reduction)
+        if reduction == "none":
+            return -(logs * labels).sum(1)
+        return (logs * labels).sum() / (-1 if reduction == "sum" else -len(logs))
+    # With the classes outermost, torch's kernels work along the pixels.
+    targets = labels if labels.dim() == 1 else labels.T.contiguous()
+    losses = func(scores.T.contiguous()[None], targets[None], reduction=reduction, **options)
+    return losses.squeeze(0)
+
+
 @override(F.cross_entropy, F.nll_loss)
 def class_loss(
     func: Function,
@@ -99,13 +121,16 @@ def class_loss(
     )
     has_classes = target._shape.rank < packed.shape.rank
     labels = held_like(contents(target), pixels if has_classes else packed, what)
-    # CUDA's reducing kernel for two-dimensional input runs in a single block.
-    losses = func(
-        scores, labels, dense(weight, what), ignore_index=ignore_index, reduction="none", **kwargs
-    )
+    if reduction != "none":
+        _require_batch_axis(packed, what)
+    options = {"weight": dense(weight, what), "ignore_index": ignore_index, **kwargs}
+    # CUDA's reducing kernel for two-dimensional input runs in a single block. And 16-bit types need
+    # wider sums.
+    if reduction != "none" and scores.is_cpu and scores.element_size() > 2:
+        return _on_rows(func, scores, labels, reduction, options)
+    losses = _on_rows(func, scores, labels, "none", options)
     if reduction == "none":
         return wrap(*pixels.like(losses))
-    _require_batch_axis(packed, what)
     wide = wide_type(losses.dtype)
     if reduction == "mean" and not has_classes:
         return convert(losses.mean(dtype=wide), losses.dtype)

@@ -9,8 +9,9 @@ from torch import Tensor
 from torchragged import _dynamo
 from torchragged._batch import RaggedBatch, contents, result_of, wrap
 from torchragged._matching import expand_rows
+from torchragged._ops import cpu_only
 from torchragged._ops.norm import normalize, update_running_stats
-from torchragged._ops.reduce import wide_type
+from torchragged._ops.reduce import image_affine, wide_type
 from torchragged._overrides import autocast, image_reductions
 from torchragged._overrides.arguments import (
     along_channel,
@@ -72,10 +73,32 @@ def batch_norm(
         result = _train_batch_norm(values, running_mean, running_var, weight, bias, momentum, eps)
     else:
         statistics = [dense(t, "batch_norm") for t in (running_mean, running_var, weight, bias)]
-        result = func(values, *statistics, False, momentum, eps)
+        if _suits_columns(values, statistics):
+            result = _scale_and_shift(values, *statistics, eps)
+        else:
+            result = func(values, *statistics, False, momentum, eps)
     if packed.values.dim() > 2:
         result = result.view(spread.shape).movedim(-1, place).contiguous()
     return wrap(*packed.like(result))
+
+
+def _suits_columns(values: Tensor, statistics: list[Any]) -> bool:
+    """torch's CPU kernel is slow on a few channels. What it would refuse, it still gets."""
+    if not cpu_only.is_narrow(values) or values.shape[1] % 16 == 0 or values.dtype != torch.float32:
+        return False
+    like = values.shape[1:], values.dtype, values.device
+    return all(t is not None and not t.requires_grad for t in statistics[:2]) and all(
+        t is None or (t.shape, t.dtype, t.device) == like for t in statistics
+    )
+
+
+def _scale_and_shift(
+    values: Tensor, mean: Tensor, variance: Tensor, weight: Any, bias: Any, eps: float
+) -> Tensor:
+    whole = torch.tensor([[1, values.shape[0]]], device="cpu")
+    scale = (variance + eps).rsqrt() if weight is None else weight * (variance + eps).rsqrt()
+    shift = -mean * scale if bias is None else bias - mean * scale
+    return image_affine(values, scale[None], shift[None], whole)
 
 
 def _train_batch_norm(

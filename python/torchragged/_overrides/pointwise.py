@@ -20,7 +20,7 @@ from torchragged._batch import (
     written,
 )
 from torchragged._matching import constant_rows
-from torchragged._ops import pages
+from torchragged._ops import cpu_only, pages
 from torchragged._ops.reduce import image_affine, wide_type
 from torchragged._overrides.arguments import (
     along_channel,
@@ -214,10 +214,12 @@ def where(func: Function, *args: Any, **kwargs: Any) -> Any:
 def prelu(func: Function, input: Any, weight: Tensor) -> Tensor:
     batch = batch_of(input, "prelu")
     if dense(weight, "prelu").numel() == 1:
-        return wrap_like(func(unwrap(batch), weight), batch)
+        return wrap_like(cpu_only.prelu(unwrap(batch), weight), batch)
     packed, axis = along_channel(contents(batch), 1, "prelu")
-    place = packed.shape.packed_axis(axis)
-    return wrap(*packed.like(func(packed.values.movedim(place, 1), weight).movedim(1, place)))
+    place, values = packed.shape.packed_axis(axis), packed.values
+    if place == 1:
+        return wrap(*packed.like(cpu_only.prelu(values, weight)))
+    return wrap(*packed.like(func(values.movedim(place, 1), weight).movedim(1, place)))
 
 
 @override(F.dropout1d, F.dropout2d, F.dropout3d, F.feature_alpha_dropout)

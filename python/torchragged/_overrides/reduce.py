@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchragged._batch import RaggedBatch, contents, result_of, wrap, wrap_like
+from torchragged._ops import cpu_only
 from torchragged._ops.softmax import item_softmax
 from torchragged._overrides import autocast, image_reductions
 from torchragged._overrides.along_axis import order_statistic, products, quantiles
@@ -393,6 +394,8 @@ def softmax(
     packed = packed.like(-packed.values) if what == "softmin" else packed
     if not packed.shape.is_ragged(axis):
         packed, axis = along_channel(packed, axis, what)
+        if dtype is None and cpu_only.is_narrow(packed.values):
+            return wrap(*packed.like(cpu_only.softmax(packed.values, what == "log_softmax")))
         normalized = torch.log_softmax if what == "log_softmax" else torch.softmax
         return wrap(*packed.like(normalized(packed.values, packed.shape.packed_axis(axis), dtype)))
     packed = within_items(packed, axis, what)

@@ -13,18 +13,22 @@ from torchragged._overrides.arguments import per_side, planes
 from torchragged._overrides.pool import name_and_sides, of_every_rank, stride_or_kernel
 from torchragged._overrides.registry import Function, override
 from torchragged._packed import as_matrix, with_channels_of
-from torchragged._shape.dim import geometry_from, table
+from torchragged._shape.dim import geometry_from, has_dim, table
 from torchragged._shape.geometry import Geometry
 from torchragged._shape.tables import require, upload
 from torchragged._subclass import unsupported
 
-_NO_ROW = -(2**62)
+_NO_ROW = -(2**62)  # Compiled code would count a small one from the end.
 
 
 def _target(source: Geometry, settings: list[tuple[Any, ...]], asked: Any, what: str) -> Geometry:
     """`settings` are the kernel, the stride and the padding."""
     sides = len(source.ones)
-    kernel, stride, padding = [table(setting, source.count, what) for setting in settings]
+    given = sum(settings, ())
+    rows = (
+        table(given, source.count, what) if has_dim(given) else torch.tensor([given], device="cpu")
+    )
+    kernel, stride, padding = rows.split(sides, 1)
     usual = (source.sizes - 1) * stride + kernel - 2 * padding
     if asked is None:
         return Geometry.of(usual, f"{what}'s output")
@@ -41,13 +45,13 @@ def _target(source: Geometry, settings: list[tuple[Any, ...]], asked: Any, what:
 def _rows(indices: Tensor, source: Geometry, target: Geometry, what: str) -> Tensor:
     """Indices within each item as rows of the whole output. None may reach into another item."""
     bounds = torch.stack([target.offsets()[:-1], target.areas()], 1)
-    start, area = expand_rows(upload(bounds, indices.device), source).unbind(1)
-    inside = (indices.amin(1) >= 0) & (indices.amax(1) < area)
+    start, area = expand_rows(upload(bounds, indices.device), source).split(1, 1)
+    outside = (indices < 0) | (indices >= area)
     if not indices.is_cuda:  # There the scatter asserts, as torch's own does, and nothing waits.
-        outside = image_sum((~inside).float().unsqueeze(1), None, source.lines().sizes)
+        counts = image_sum(outside.float(), None, source.lines().sizes).sum(1)
         message = f"{what}: an index of {{image}} lies outside its {{}} outputs"
-        require(outside.squeeze(1) == 0, message, target.areas())
-    return indices + torch.where(inside, start, _NO_ROW).unsqueeze(1)
+        require(counts == 0, message, target.areas())
+    return (indices + start).masked_fill_(outside, _NO_ROW)
 
 
 @override(*of_every_rank("max_unpool{}d"))
