@@ -50,7 +50,7 @@ void fill_gradient(const Ctc& p, const CtcItem& item, A loss, const Workspace<A>
   for (int64_t step = 0; step < item.steps; ++step) {
     const A* log_probs = static_cast<const A*>(p.log_probs) + (item.first_row + step) * classes;
     A* gradient = static_cast<A*>(p.gradient) + (item.first_row + step) * classes;
-    const A poison = loss - loss;  // NaN where no path fits, as in torch.
+    const A poison = 0 * loss;  // NaN where no path fits, as in torch.
     for (int64_t c = 0; c < classes; ++c) gradient[c] = exponential(log_probs[c]) + poison;
     const A* forward = space.forward + step * states;
     const A* last = space.reversed + (item.steps - step) * states - 1;

@@ -15,7 +15,7 @@ TR_DEVICE A ctc_log_prob(const Ctc& p, int64_t row, int64_t label) {
 
 // A block fills one item's part of one table, step by step.
 template <class A>
-__global__ void __launch_bounds__(kCtcThreads) ctc_tables_kernel(Ctc p, A* tables) {
+__global__ void __launch_bounds__(kCtcThreads, 2) ctc_tables_kernel(Ctc p, A* tables) {
   const CtcItem item = p.items[blockIdx.x];
   const bool reversed = blockIdx.y == 1;
   const int64_t states = item.states();
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kCtcThreads) ctc_tables_kernel(Ctc p, A* table
 
 // A warp takes a row. Each class belongs to one lane, so its terms add up in a fixed order.
 template <class A>
-__global__ void __launch_bounds__(kCtcThreads) ctc_gradient_kernel(Ctc p, const A* tables) {
+__global__ void __launch_bounds__(kCtcThreads, 2) ctc_gradient_kernel(Ctc p, const A* tables) {
   const int64_t row = (int64_t{blockIdx.x} * kCtcThreads + threadIdx.x) / kCtcLanes;
   const int64_t lane = threadIdx.x % kCtcLanes;
   if (row >= p.geometry.pixels) return;
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kCtcThreads) ctc_gradient_kernel(Ctc p, const 
   const CtcItem item = p.items[index];
   const int64_t step = row - item.first_row, states = item.states();
   const A loss = load_global(static_cast<const A*>(p.losses) + index);
-  const A poison = loss - loss;  // NaN where no path fits, as in torch.
+  const A poison = 0 * loss;  // NaN where no path fits, as in torch.
   A* gradient = static_cast<A*>(p.gradient) + row * p.classes;
   for (int64_t c = lane; c < p.classes; c += kCtcLanes) {
     store_global(gradient + c,

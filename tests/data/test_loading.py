@@ -56,8 +56,10 @@ def test_a_worker_packs_into_shared_memory_and_leaves_cuda_alone(monkeypatch):
 
 
 @pytest.mark.parametrize(("cuda", "option"), [(True, True), (True, False), (False, True)])
-def test_the_main_process_asks_for_one_pinned_buffer(monkeypatch, cuda, option):
-    data, empty, pinned = samples(3), torch.empty, []
+@pytest.mark.parametrize("sides", [1, 2, 3])
+def test_the_main_process_asks_for_one_pinned_buffer(monkeypatch, cuda, option, sides):
+    data = [(torch.rand(3, *[length] * sides), length) for length in (5, 2)]
+    empty, pinned = torch.empty, []
 
     def spy(*args, pin_memory=False, **kwargs):
         tensor = empty(*args, **kwargs)
@@ -66,7 +68,7 @@ def test_the_main_process_asks_for_one_pinned_buffer(monkeypatch, cuda, option):
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch, "empty", spy)
-    images, _ = Collate(pin_memory=option)(data)
+    images, _ = Collate(pin_memory=option, spatial_dims=sides)(data)
     assert pinned == ([images.data_ptr()] if cuda and option else [])
 
 

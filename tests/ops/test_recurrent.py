@@ -5,9 +5,11 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from alone import assert_gradients_close, batch, check_alone, leaves
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchragged
 from oracle import assert_close
@@ -189,6 +191,34 @@ def test_opcheck(kind):
     results = ops.recur(*operands, sizes, cell, True)
     arguments = *results, operands[1], operands[3], sizes, cell
     torch.library.opcheck(ops.recur_grad.default, arguments, **checks)
+
+
+@pytest.mark.parametrize("kind", ["GRU", "projected"])
+def test_flops(kind):
+    layer, x, totals = OnSignals(KINDS[kind](3, 4, bidirectional=True)).double(), signals(), []
+    for inputs in ([x], [own[None] for own in x]):
+        with FlopCounterMode(display=False) as counter:
+            list(map(layer, inputs))
+        totals.append(counter.get_total_flops())
+    assert totals[0] == totals[1] > 0
+
+
+def test_a_program_exported_without_gradients_gives_them():
+    class OverPlainTensors(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.GRU(3, 4).double().requires_grad_(False)
+
+        def forward(self, values, sizes):
+            x = self.layer(RaggedBatch.from_packed(values, sizes).permute(2, 0, 1))[0]
+            return F.ctc_loss(x.log_softmax(2), torch.ones(4, 1).long(), x.size(0), [1] * 4)
+
+    model, x = OverPlainTensors(), signals()
+    program = torch.export.export(model, (x.values(), x.image_sizes), strict=True).module()
+    values = x.values().requires_grad_()
+    assert_close(
+        *[torch.autograd.grad(f(values, x.image_sizes), values)[0] for f in (program, model)]
+    )
 
 
 def test_a_packed_sequence_can_be_made():

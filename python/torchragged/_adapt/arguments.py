@@ -73,7 +73,7 @@ class Splitter:
         if rank in (0, 3) or name in self.split:
             return rank > 0
         # To a model of images, 4-D tensors are a dense batch's feature maps, and 2-D ones boxes.
-        return rank - 1 in _sides_of_layers(Reach(fn, call).names)
+        return max(rank - 1, 1) in _sides_of_layers(Reach(fn, call).names)
 
     def _guessed(self, name: Name, value: Any, count: int, named: bool) -> Any:
         if isinstance(value, (RaggedBatch, Dim)):
@@ -116,7 +116,7 @@ def _rank_of_list(value: Any) -> int:
 
 def _sides_of_layers(modules: Iterable[nn.Module]) -> list[int]:
     """Of the kind of convolution with the most, where a recurrent layer has one."""
-    kinds = {1: (nn.Conv1d, nn.RNNBase), 2: nn.Conv2d, 3: nn.Conv3d}
+    kinds: dict[int, Any] = {1: (nn.Conv1d, nn.RNNBase), 2: nn.Conv2d, 3: nn.Conv3d}
     return [sides for sides in kinds if any(isinstance(m, kinds[sides]) for m in modules)][-1:]
 
 

@@ -200,7 +200,8 @@ def _ctc(x: Tensor) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
     scores, count = x.flatten(2).permute(2, 0, 1).log_softmax(2, dtype=wide), len(x)
     targets = torch.tensor([[1, 3, 3, 2]] * count, device=x.device)
-    return F.ctc_loss(scores, targets, [scores.size(0)] * count, [4] * count, reduction="none")
+    lengths: list[Any] = [[scores.size(0)] * count, [4] * count]
+    return F.ctc_loss(scores, targets, lengths[0], lengths[1], reduction="none")
 
 
 def _recurrent(name: str, gates: int, hidden: int = 20) -> Case:

@@ -66,6 +66,16 @@ def _attention_grad(*args: Any, out_val: Any) -> int:
     return 2 * _attention_pairs(query, lengths) * (3 * query.shape[2] + 2 * value.shape[2])
 
 
+def _recurrence(
+    inputs: Shape, weight: Shape, _bias: Any, projection: Any, *_: Any, **__: Any
+) -> int:
+    return 2 * inputs[0] * sum(math.prod(shape) for shape in (weight, projection) if shape)
+
+
+def _recurrence_grad(grad: Shape, *rest: Any, **_: Any) -> int:
+    return _recurrence(grad, rest[4], None, rest[5])
+
+
 def _register(counter: ModuleType) -> None:
     ops = torch.ops.torchragged
     forward = [ops.conv2d, ops.conv2d_avg_pool, ops.conv3d, ops.conv3d_avg_pool]
@@ -75,6 +85,8 @@ def _register(counter: ModuleType) -> None:
     counter.register_flop_formula(ops.item_products, get_raw=True)(_products)
     counter.register_flop_formula(ops.attention, get_raw=True)(_attention)
     counter.register_flop_formula(ops.attention_grad, get_raw=True)(_attention_grad)
+    counter.register_flop_formula(ops.recur)(_recurrence)
+    counter.register_flop_formula(ops.recur_grad)(_recurrence_grad)
 
 
 def register_formulas() -> None:

@@ -85,7 +85,7 @@ def _gradients_through_torch(ctx: Any, saved: Saved, grads: list[Tensor]) -> Gra
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Through views, an operand that was computed from another counts only for itself.
-        operands = [x if x is None else x.view_as(x) for x in saved[:6]]
+        operands: list[Any] = [x if x is None else x.view_as(x) for x in saved[:6]]
         inputs, weight, bias, projection, h, c = operands
         pickers = torch.eye(inputs.shape[1], dtype=h.dtype, device="cpu").chunk(len(weight))
         zeros, parameters = weight.new_zeros(weight.shape[1]), []
