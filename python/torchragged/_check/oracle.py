@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchragged._batch import RaggedBatch
+from torchragged._packing import pack_checked
 
 Sizes = tuple[tuple[int, ...], ...]  # Of signals, images or volumes.
 # Each quantity that is compared, in a piece for each image, or in one piece.
@@ -101,7 +102,8 @@ def expect(case: Case, coarse: bool) -> Expected:
 
 
 def compute(case: Case, expected: Expected, dtype: torch.dtype, device: torch.device) -> Quantities:
-    packed = torch.cat([image.detach().flatten(1).T for image in expected.images])
+    items = [image.detach().to(dtype) for image in expected.images]
+    packed = pack_checked(items, len(case.sizes[0])).values
     values = packed.to(device, dtype).repeat(case.copies, 1).requires_grad_(case.backward)
     sizes = case.sizes * case.copies
     parameters = []
