@@ -166,13 +166,20 @@ def _row(case: Case, mode: str, workload: Workload, settings: Settings) -> Row:
 
 def tables(settings: Settings) -> Iterator[Table]:
     workload = settings.workloads[0]
-    native = workload if settings.quick else Workload(workload.name, workload.listed, workload.count)
-    rows = [(case, mode, native.but(stride=case.stride)) for case in _cases() for mode in case.modes]
+    native = (
+        workload if settings.quick else Workload(workload.name, workload.listed, workload.count)
+    )
+    rows = [
+        (case, mode, native.but(stride=case.stride)) for case in _cases() for mode in case.modes
+    ]
     yield Table(
         "Resizing and sampling",
         f"Features have 128 channels, and each image has {POINTS} points or {BOXES} boxes of 7x7 "
         "bins. The loops call torchvision's `v2.Resize` and `roi_align`, on images that are "
         "channels-last or NCHW. All rows but those of uint8 are in float32.",
         list(_RIVALS),
-        [(f"{c.name}, {mode}, {own}", partial(_row, c, mode, own, settings)) for c, mode, own in rows],
+        [
+            (f"{c.name}, {mode}, {own}", partial(_row, c, mode, own, settings))
+            for c, mode, own in rows
+        ],
     )

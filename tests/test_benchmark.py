@@ -184,6 +184,8 @@ def test_a_run_on_a_file_of_sizes_prints_saves_and_plots(tmp_path, capsys):
         ("attention", "crops"),
         ("products", "Gram"),
         ("sequences", "LSTM 64"),
+        ("sampling", "Resize uint8 to 224"),
+        ("sampling", "RoIAlign, adaptive"),
         ("fusion", "U-Net"),
         ("adapt", "resnet18"),
         ("exact", "conv-ReLU-pool"),

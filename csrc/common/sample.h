@@ -27,12 +27,23 @@ struct Sampler {
   const void* grid;   // [points, axes], from -1 to 1 across an image.
 };
 
-// The taps of a point along one axis. A tap that reads zero has the index -1.
-template <class A, int kTaps>
+// The taps along one axis of a point, or of a vector of them. A tap that reads zero is at -1.
+template <class V, int kTaps>
 struct PointTaps {
-  int32_t index[kTaps];
-  A weight[kTaps];
+  V pixel[kTaps], weight[kTaps];
 };
+
+template <class V, class Function>
+TR_HD V each_lane(V values, const Function& function) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return function(values);
+  } else {
+    for (size_t lane = 0; lane < sizeof(V) / sizeof(values[0]); ++lane) {
+      values[lane] = function(values[lane]);
+    }
+    return values;
+  }
+}
 
 // Nearest with 1 tap, linear with 2 and cubic with 4. Positions are rounded as in torch's CPU
 // kernel for images, since at a pixel's center the rounding decides which slope a point has.
@@ -79,49 +90,52 @@ struct SampleAxis {
     }
   }
 
+  template <class V>
   struct Padded {
-    A position;
-    A slope;  // By the position before padding: 1, -1 or 0.
+    V position;
+    V slope;  // By the position before padding: 1, -1 or 0.
   };
 
   // Unless the padding is zeros, the position ends within the image, even if it is a NaN.
-  TR_HD Padded padded(A position, SamplePadding how) const {
-    A slope = 1;
-    if (how == SamplePadding::kZeros) return {position, slope};
-    if (how == SamplePadding::kReflection) {
-      const A period = 4 * scale, distance = std::fabs(position - low);
-      const A forward = distance - std::trunc(distance / period) * period, back = period - forward;
-      slope = (position < low) != (back < forward) ? A(-1) : A(1);
+  template <class V>
+  TR_HD Padded<V> padded(V position) const {
+    const V zero{};
+    V slope = zero + 1;
+    if (padding == SamplePadding::kZeros) return {position, slope};
+    if (padding == SamplePadding::kReflection) {
+      const A period = 4 * scale;
+      const V distance = greater(position - low, low - position);
+      const V rounds = each_lane(distance / period, [](A x) { return std::trunc(x); });
+      const V forward = distance - rounds * period, back = period - forward;
+      slope = (position < low) != (back < forward) ? -slope : slope;
       position = lesser(forward, back) + low;
     }
-    const bool is_inside = (position > 0) & (position < last);
-    return {lesser(position > 0 ? position : A(0), last), is_inside ? slope : A(0)};
+    slope = (position > 0) & (position < last) ? slope : zero;
+    return {lesser(position > 0 ? position : zero, zero + last), slope};
   }
 
-  TR_HD int32_t index_of(A whole) const {
-    return static_cast<int32_t>((whole >= 0) & (whole <= last) ? whole : A(-1));
-  }
-
-  // `how` is the padding, which a vectorised loop needs as a constant.
-  TR_HD PointTaps<A, kTaps> taps(A coordinate, SamplePadding how) const {
-    PointTaps<A, kTaps> result;
+  template <class V>
+  TR_HD PointTaps<V, kTaps> taps(V coordinate) const {
+    const V zero{}, position = (coordinate + 1) * scale + low;
     // The cubic pads its taps, and the others their position.
-    const Padded at =
-        padded((coordinate + 1) * scale + low, kTaps == 4 ? SamplePadding::kZeros : how);
-    const A whole = kTaps == 1 ? std::rint(at.position) : std::floor(at.position);
-    A fraction = at.position - whole;
+    const Padded<V> at = kTaps == 4 ? Padded<V>{position, zero + 1} : padded(position);
+    const V whole =
+        each_lane(at.position, [](A x) { return kTaps == 1 ? std::rint(x) : std::floor(x); });
+    V fraction = at.position - whole;
     // As in torch, a point that is not finite reads NaN beside an image and 0 beside a volume.
-    fraction = is_of_volume & !(fraction <= 1) ? A(0) : fraction;
-    const A factor = order == 0 ? A(1) : order % 2 ? at.slope : at.slope * at.slope;
+    if (is_of_volume) fraction = fraction <= 1 ? fraction : zero;
+    PointTaps<V, kTaps> result;
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
-      const A place = whole + A(tap - kTaps / 4);
-      result.index[tap] = index_of(kTaps == 4 ? padded(place, how).position : place);
-      A weight = terms[tap][kTaps - 1];
+      V pixel = whole + A(tap - kTaps / 4), weight = zero + terms[tap][kTaps - 1];
+      if (kTaps == 4) pixel = padded(pixel).position;
+      result.pixel[tap] = (pixel >= 0) & (pixel <= last) ? pixel : zero - 1;
 #pragma unroll
-      for (int power = kTaps - 2; power >= 0; --power)
+      for (int power = kTaps - 2; power >= 0; --power) {
         weight = weight * fraction + terms[tap][power];
-      result.weight[tap] = weight * factor;
+      }
+      if (order > 0) weight *= order % 2 ? at.slope : at.slope * at.slope;
+      result.weight[tap] = weight;
     }
     return result;
   }
@@ -149,7 +163,7 @@ struct Sample {
   void* output;       // [points, channels]
 };
 
-// The gradient of the grid.
+// The gradient of the grid, in the modes that have one.
 struct SampleSlopes {
   TR_PARAMS(SampleSlopes);
   Sampler sampler;

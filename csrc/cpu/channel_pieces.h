@@ -52,17 +52,12 @@ struct Piece {
     sum.write(to);
   }
 
-  // Its lanes add up to the dot product.
   template <class T>
-  TR_HD Vector<A, kWidth> times(const T* from) const {
-    Vector<A, kWidth> sum = parts[0] * read(from);
+  TR_HD A dot(const T* from) const {
+    Vector<A, kWidth> lanes = parts[0] * read(from);
     TR_UNROLL for (int64_t part = 1; part < kVectors; ++part) {
-      sum += parts[part] * read(from + part * kWidth);
+      lanes += parts[part] * read(from + part * kWidth);
     }
-    return sum;
-  }
-
-  TR_HD static A total(Vector<A, kWidth> lanes) {
     A values[kWidth];
     store_lanes(values, lanes);
     TR_UNROLL for (int half = kWidth / 2; half > 0; half /= 2) {

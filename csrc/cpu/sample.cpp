@@ -19,65 +19,48 @@ struct alignas(kVectorBytes) TapBlock {
   int32_t rows[kMostTaps][kBlock];
   A weights[kMostTaps][kBlock];
   int taps = 0;
-
-  // Every tap becomes several, one for each of an axis's. The new ones are written from the back.
-  template <int kTaps>
-  void multiply(const TapBlock& axis, int32_t stride, int count) {
-    for (int next = kTaps - 1; next >= 0; --next) {
-      for (int tap = 0; tap < taps; ++tap) {
-        const int to = next * taps + tap;
-#pragma GCC ivdep
-        for (int point = 0; point < count; ++point) {
-          const int32_t row = rows[tap][point], index = axis.rows[next][point];
-          rows[to][point] = (row | index) < 0 ? -1 : row + index * stride;
-          weights[to][point] = weights[tap][point] * axis.weights[next][point];
-        }
-      }
-    }
-    taps *= kTaps;
-  }
 };
 
-template <class A, int kTaps, SamplePadding kPadding>
-void list_axis(const SampleAxis<A, kTaps>& given, const A* __restrict coordinates, int count,
-               TapBlock<A>& __restrict block) {
-  const SampleAxis<A, kTaps> axis = given;
-  for (int point = 0; point < count; ++point) {
-    const PointTaps<A, kTaps> taps = axis.taps(coordinates[point], kPadding);
-    TR_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
-      block.rows[tap][point] = taps.index[tap];
-      block.weights[tap][point] = taps.weight[tap];
-    }
-  }
-  block.taps = kTaps;
-}
-
 template <class A, int kTaps>
-void list_taps(const Sampler& sampler, const Image& image, int64_t first, int count, int slope_axis,
-               TapBlock<A>& block) {
-  using enum SamplePadding;
-  const auto list = sampler.padding == kZeros    ? list_axis<A, kTaps, kZeros>
-                    : sampler.padding == kBorder ? list_axis<A, kTaps, kBorder>
-                                                 : list_axis<A, kTaps, kReflection>;
-  const A* grid = static_cast<const A*>(sampler.grid) + first * sampler.axes;
-  A coordinates[3][kBlock];
-  if (sampler.axes == 2) {
-    for (int64_t point = 0; point < count; ++point) {
-      for (int axis = 0; axis < 2; ++axis) coordinates[axis][point] = grid[2 * point + axis];
-    }
-  } else {
-    for (int64_t point = 0; point < count; ++point) {
-      for (int axis = 0; axis < 3; ++axis) coordinates[axis][point] = grid[3 * point + axis];
+void list_taps(const Sampler& sampler, const Image& image, const A (&coordinates)[3][kBlock],
+               int slope_axis, TapBlock<A>& __restrict block) {
+  using Rows = Vector<int32_t, kLanes<A>>;
+  const auto along = [&](int axis) {
+    return SampleAxis<A, kTaps>(sampler, length_along(image, axis),
+                                sampler.orders[axis] + (axis == slope_axis));
+  };
+  const auto rows_of = [](Vector<A> pixels) { return __builtin_convertvector(pixels, Rows); };
+  const auto sum_or_none = [](Rows a, Rows b) { return (a + b) | (a | b) >> 31; };
+  const SampleAxis<A, kTaps> x_axis = along(0), y_axis = along(1);
+  constexpr int kInPlane = kTaps * kTaps;
+  for (int point = 0; point < kBlock; point += kLanes<A>) {
+    const auto x = x_axis.taps(load(coordinates[0] + point));
+    const auto y = y_axis.taps(load(coordinates[1] + point));
+    TR_UNROLL for (int j = 0; j < kTaps; ++j) {
+      const Rows line = rows_of(y.pixel[j]) * image.width;
+      TR_UNROLL for (int i = 0; i < kTaps; ++i) {
+        store(block.rows[j * kTaps + i] + point, sum_or_none(line, rows_of(x.pixel[i])));
+        store(block.weights[j * kTaps + i] + point, x.weight[i] * y.weight[j]);
+      }
     }
   }
-  TapBlock<A> further;
-  for (int axis = 0, stride = 1; axis < sampler.axes; ++axis) {
-    const int32_t length = length_along(image, axis);
-    const SampleAxis<A, kTaps> along(sampler, length, sampler.orders[axis] + (axis == slope_axis));
-    list(along, coordinates[axis], count, axis == 0 ? block : further);
-    if (axis > 0) block.template multiply<kTaps>(further, stride, count);
-    stride *= length;
+  block.taps = kInPlane;
+  if (kTaps == 4 || sampler.axes == 2) return;
+  const SampleAxis<A, kTaps> z_axis = along(2);
+  for (int point = 0; point < kBlock; point += kLanes<A>) {
+    const auto z = z_axis.taps(load(coordinates[2] + point));
+    // The first slice comes last, as it overwrites the taps of the plane.
+    TR_UNROLL for (int k = kTaps - 1; k >= 0; --k) {
+      const Rows slice = rows_of(z.pixel[k]) * (image.height * image.width);
+      TR_UNROLL for (int tap = 0; tap < kInPlane; ++tap) {
+        const Rows row = load<int32_t, kLanes<A>>(block.rows[tap] + point);
+        store(block.rows[k * kInPlane + tap] + point, sum_or_none(slice, row));
+        store(block.weights[k * kInPlane + tap] + point,
+              load(block.weights[tap] + point) * z.weight[k]);
+      }
+    }
   }
+  block.taps = kInPlane * kTaps;
 }
 
 // A block of one image's points.
@@ -87,13 +70,30 @@ struct Points {
   const Image& image;
   int64_t first;
   int count;
+  alignas(kVectorBytes) A coordinates[3][kBlock];
+
+  Points(const Sampler& settings, const Image& source, int64_t start, int points)
+      : sampler(settings), image(source), first(start), count(points) {
+    if (count < kBlock) std::fill_n(&coordinates[0][0], 3 * kBlock, A(0));
+    sampler.axes == 2 ? read_grid<2>() : read_grid<3>();
+  }
+
+  template <int kAxes>
+  void read_grid() {
+    const A* grid = static_cast<const A*>(sampler.grid) + first * kAxes;
+#pragma GCC ivdep
+    for (int64_t point = 0; point < count; ++point) {
+      for (int axis = 0; axis < kAxes; ++axis)
+        coordinates[axis][point] = grid[kAxes * point + axis];
+    }
+  }
 
   // With a `slope_axis`, the weights are those of one more derivative along it.
   void list(TapBlock<A>& block, int slope_axis = -1) const {
     const auto lister = sampler.mode == SampleMode::kNearest  ? list_taps<A, 1>
                         : sampler.mode == SampleMode::kLinear ? list_taps<A, 2>
                                                               : list_taps<A, 4>;
-    lister(sampler, image, first, count, slope_axis, block);
+    lister(sampler, image, coordinates, slope_axis, block);
   }
 };
 
@@ -126,20 +126,59 @@ struct Pixels {
   TR_HD const T* operator[](int32_t row) const { return row < 0 ? zeros : first + row * channels; }
 };
 
-// With kTaps as 0, their number is the block's.
-template <class P, int kTaps, class T, class A>
-__attribute__((noinline)) void blend(const TapBlock<A>& block, int count, Pixels<T> pixels,
-                                     int64_t first, int64_t last, A* output) {
-  const int taps = kTaps ? kTaps : block.taps;
-  for (int point = 0; point < count; ++point, output += pixels.channels) {
+// Calls body(piece, taps, first, last), as `for_each_piece` does. Where the loop over the taps
+// would cost as much as their reads, `taps` is their number as a constant; otherwise it is 0.
+template <class T, class A, class Body>
+TR_HD void for_each_piece_of(const TapBlock<A>& block, int64_t channels, const Body& body) {
+  for_each_piece<A>(channels, [&]<class P>(P piece, int64_t first, int64_t last) {
+    if constexpr (std::is_same_v<T, float> && P::kSize <= 4) {
+      if (block.taps == 1) return body(piece, std::integral_constant<int, 1>{}, first, last);
+      if (block.taps == 4) return body(piece, std::integral_constant<int, 4>{}, first, last);
+    }
+    body(piece, std::integral_constant<int, 0>{}, first, last);
+  });
+}
+
+// Calls body(point, channel) for the pieces of P from `first` to `last`. Wide pieces keep to one
+// pixel at a time, and narrow ones, of which there are few, to their inner loop.
+template <class P, class Body>
+TR_HD void for_each_place(int count, int64_t first, int64_t last, const Body& body) {
+  if constexpr (P::kSize <= 4 && sizeof(P) == P::kSize * sizeof(float)) {
     for (int64_t channel = first; channel < last; channel += P::kSize) {
-      P sum;
-      for (int tap = 0; tap < taps; ++tap) {
-        sum.add(pixels[block.rows[tap][point]] + channel, block.weights[tap][point]);
-      }
-      sum.write(output + channel);
+      for (int64_t point = 0; point < count; ++point) body(point, channel);
+    }
+  } else {
+    for (int64_t point = 0; point < count; ++point) {
+      for (int64_t channel = first; channel < last; channel += P::kSize) body(point, channel);
     }
   }
+}
+
+template <class P, int kTaps, class T, class A>
+__attribute__((noinline)) void blend(const TapBlock<A>& block, int count, const Pixels<T> pixels,
+                                     int64_t first, int64_t last, A* __restrict output) {
+  const int taps = kTaps ? kTaps : block.taps;
+  for_each_place<P>(count, first, last, [&](int64_t point, int64_t channel) {
+    P sum;
+    for (int tap = 0; tap < taps; ++tap) {
+      sum.add(pixels[block.rows[tap][point]] + channel, block.weights[tap][point]);
+    }
+    sum.write(output + point * pixels.channels + channel);
+  });
+}
+
+// Adds to `dots` the product of each tap's pixel with its point's gradient.
+template <class P, int kTaps, class T, class A>
+__attribute__((noinline)) void add_dots(const TapBlock<A>& block, int count, const Pixels<T> pixels,
+                                        int64_t first, int64_t last, const A* grad,
+                                        A (*__restrict dots)[kBlock]) {
+  const int taps = kTaps ? kTaps : block.taps;
+  for_each_place<P>(count, first, last, [&](int64_t point, int64_t channel) {
+    const P piece = P::of(grad + point * pixels.channels + channel);
+    for (int tap = 0; tap < taps; ++tap) {
+      dots[tap][point] += piece.dot(pixels[block.rows[tap][point]] + channel);
+    }
+  });
 }
 
 template <class T>
@@ -153,11 +192,8 @@ void sample(Context& context, const Sample& p) {
     const Pixels<T> pixels{static_cast<const T*>(p.input) + points.image.offset * channels,
                            zeros.data(), channels};
     A* output = static_cast<A*>(p.output) + points.first * channels;
-    for_each_piece<A>(channels, [&]<class P>(P, int64_t first, int64_t last) {
-      if constexpr (std::is_same_v<T, float> && P::kSize <= 4) {
-        if (block.taps == 4) return blend<P, 4>(block, points.count, pixels, first, last, output);
-      }
-      blend<P, 0>(block, points.count, pixels, first, last, output);
+    for_each_piece_of<T>(block, channels, [&]<class P>(P, auto taps, int64_t first, int64_t last) {
+      blend<P, taps>(block, points.count, pixels, first, last, output);
     });
   });
 }
@@ -173,26 +209,17 @@ void slopes(Context& context, const SampleSlopes& p) {
     points.list(block, 0);
     const Pixels<T> pixels{static_cast<const T*>(p.input) + points.image.offset * channels,
                            zeros.data(), channels};
-    A dots[kMostTaps][kBlock];  // Of each tap's pixel with its point's gradient.
+    A dots[kMostTaps][kBlock];
     std::fill_n(&dots[0][0], block.taps * kBlock, A(0));
-    for_each_piece<A>(channels, [&]<class P>(P, int64_t first, int64_t last) {
-      const A* grad = static_cast<const A*>(p.grad) + points.first * channels;
-      for (int point = 0; point < count; ++point, grad += channels) {
-        for (int tap = 0; tap < block.taps; ++tap) {
-          const T* pixel = pixels[block.rows[tap][point]];
-          auto sum = P::of(grad + first).times(pixel + first);
-          for (int64_t channel = first + P::kSize; channel < last; channel += P::kSize) {
-            sum += P::of(grad + channel).times(pixel + channel);
-          }
-          dots[tap][point] += P::total(sum);
-        }
-      }
+    const A* grad = static_cast<const A*>(p.grad) + points.first * channels;
+    for_each_piece_of<T>(block, channels, [&]<class P>(P, auto taps, int64_t first, int64_t last) {
+      add_dots<P, taps>(block, count, pixels, first, last, grad, dots);
     });
     for (int axis = 0; axis < axes; ++axis) {
       if (axis > 0) points.list(block, axis);
       A sums[kBlock] = {};
       for (int tap = 0; tap < block.taps; ++tap) {
-        for (int point = 0; point < count; ++point) {
+        for (int point = 0; point < kBlock; ++point) {
           sums[point] += block.weights[tap][point] * dots[tap][point];
         }
       }
@@ -203,21 +230,19 @@ void slopes(Context& context, const SampleSlopes& p) {
 }
 
 // Adds a block's terms to the rows [low, high) of its image.
-template <class P, class A>
+template <class P, int kTaps, class A>
 __attribute__((noinline)) void scatter(const TapBlock<A>& block, int count, const A* grad,
                                        int64_t channels, int64_t first, int64_t last, int32_t low,
-                                       int32_t high, A* pixels) {
-  const int taps = block.taps;
-  for (int point = 0; point < count; ++point, grad += channels) {
-    for (int64_t channel = first; channel < last; channel += P::kSize) {
-      const P piece = P::of(grad + channel);
-      for (int tap = 0; tap < taps; ++tap) {
-        const int32_t row = block.rows[tap][point];
-        if (row < low || row >= high) continue;
-        piece.add_to(pixels + row * channels + channel, block.weights[tap][point]);
-      }
+                                       int32_t high, A* __restrict pixels) {
+  const int taps = kTaps ? kTaps : block.taps;
+  for_each_place<P>(count, first, last, [&](int64_t point, int64_t channel) {
+    const P piece = P::of(grad + point * channels + channel);
+    for (int tap = 0; tap < taps; ++tap) {
+      const int32_t row = block.rows[tap][point];
+      if (static_cast<uint32_t>(row - low) >= static_cast<uint32_t>(high - low)) continue;
+      piece.add_to(pixels + row * channels + channel, block.weights[tap][point]);
     }
-  }
+  });
 }
 
 // A thread owns a span of pixels, and goes through all points of the images that it touches.
@@ -234,9 +259,10 @@ void spread(Context& context, const SpreadSamples& p) {
         TapBlock<A> block;
         points.list(block);
         const A* grad = static_cast<const A*>(p.grad) + points.first * channels;
-        for_each_piece<A>(channels, [&]<class P>(P, int64_t first, int64_t last) {
-          scatter<P>(block, points.count, grad, channels, first, last, low, high, output);
-        });
+        for_each_piece_of<A>(
+            block, channels, [&]<class P>(P, auto taps, int64_t first, int64_t last) {
+              scatter<P, taps>(block, points.count, grad, channels, first, last, low, high, output);
+            });
       };
       for_each_block<A>(sampler, index, 0, sampler.points.images[index].pixels, add);
     });

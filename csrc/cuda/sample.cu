@@ -8,7 +8,10 @@ namespace {
 template <class A, int kTaps>
 struct SamplePoint {
   static constexpr int kDepthTaps = kTaps == 2 ? 2 : 1;  // Bicubic takes no volumes.
-  PointTaps<A, kTaps> along[3];
+  struct {
+    int32_t index[kTaps];
+    A weight[kTaps];
+  } along[3];
 
   // With a `slope_axis`, the weights are those of one more derivative along it.
   TR_DEVICE SamplePoint(const Sampler& sampler, const Image& image, int64_t point,
@@ -24,7 +27,12 @@ struct SamplePoint {
       if (axis == sampler.axes) break;
       const SampleAxis<A, kTaps> own(sampler, length_along(image, axis),
                                      sampler.orders[axis] + (axis == slope_axis));
-      along[axis] = own.taps(load_global(coordinates + axis), sampler.padding);
+      const PointTaps<A, kTaps> taps = own.taps(load_global(coordinates + axis));
+#pragma unroll
+      for (int tap = 0; tap < kTaps; ++tap) {
+        along[axis].index[tap] = static_cast<int32_t>(taps.pixel[tap]);
+        along[axis].weight[tap] = taps.weight[tap];
+      }
     }
   }
 
@@ -208,7 +216,9 @@ TR_KERNEL(Sample) {
 TR_KERNEL(SampleSlopes) {
   const Teams teams(p.sampler.points.pixels, p.sampler.channels);
   dispatch_sampler(p.sampler, [&]<class A>(A, auto taps) {
-    launch<sample_slopes_kernel<A, decltype(taps)::value>>(context, teams.shape(), p, teams);
+    if constexpr (decltype(taps)::value > 1) {
+      launch<sample_slopes_kernel<A, decltype(taps)::value>>(context, teams.shape(), p, teams);
+    }
   });
 }
 

@@ -90,6 +90,7 @@ Tensor sample_slopes(const Tensor& x, const Tensor& grad, const Tensor& grid, co
                      const Tensor& counts, const Ints& settings) {
   Call call("grid_sample", x, Items::kLines);
   const Sampler sampler = sampler_of(call, grid, sizes, x.size(0), counts, settings);
+  call.check(sampler.mode != SampleMode::kNearest, "nearest has no slopes");
   const void* grads = call.read("grad", grad, {grid.size(0), sampler.channels}, wide_type(call));
   Tensor output = call.allocate({grid.size(0), sampler.axes}, wide_type(call));
   if (output.numel() == 0) return output;

@@ -287,6 +287,17 @@ def from_uniform(rows: Tensor, like: Packed, sizes: Sequence[int]) -> Packed:
     return Packed(values, like.geometry.first(0), shape)
 
 
+def channels_first(values: Tensor) -> Tensor:
+    """[M, ..., C] as a contiguous [M, C, ...], by our copy, which transposes faster than torch."""
+    count, *sides, channels = values.shape
+    area = math.prod(sides)
+    if channels == 1 or values.numel() == 0:
+        return values.movedim(-1, 1).contiguous()
+    one_item = torch.ones(1, 1, dtype=torch.int64, device="cpu")
+    plan = reordering_plan(one_item, (count, area, channels), (0, 1, 3, 2))
+    return strided_copy([values], [plan], values.numel()).view(count, channels, *sides)
+
+
 def item_view(packed: Packed, rows: Tensor, sizes: Sequence[int]) -> tuple[Tensor, list[int]]:
     """One item's rows with a dimension for each atom but N, in logical order, and the sizes to
     which those merge in a batch of one."""

@@ -74,6 +74,12 @@ def test_points_that_are_not_finite_or_far_away(backend, mode, padding):
         assert_close(actual[..., kept], expected[..., kept])
 
 
+def test_nearest_rounds_ties_to_even(backend):
+    halves = torch.arange(-10, 11).double() / 8
+    grid = torch.cartesian_prod(halves, halves).expand(2, 1, -1, -1)
+    check_alone(sampler("nearest"), batch([(4, 8), (8, 2)], 1), grid, device=backend.device)
+
+
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_a_volume_reads_zero_at_a_point_that_is_not_finite(backend, mode):
     grid = torch.tensor([[math.nan, 0, 0], [0, math.inf, 0], [0, 0, -math.inf]]).double()
@@ -88,8 +94,9 @@ def test_an_image_of_nans_reaches_no_other(backend, mode):
     x = RaggedBatch.from_images(images).to(backend.device).requires_grad_()
     grid = points(3, 8, 8, 2).float().to(backend.device).requires_grad_()
     y = sampler(mode)(x, grid)
-    for result in y, *torch.autograd.grad(y, (x, grid), y.detach()):
-        assert [bool(part.isnan().any()) for part in result] == [False, True, False]
+    results = y, *torch.autograd.grad(y, (x, grid), y.detach())
+    for result, spoilt in zip(results, [True, True, mode != "nearest"]):
+        assert [bool(part.isnan().any()) for part in result] == [False, spoilt, False]
 
 
 @pytest.mark.parametrize("padding", PADDINGS)

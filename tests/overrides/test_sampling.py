@@ -198,6 +198,15 @@ def by_token(x, ys, xs):
     return x.flatten(2).mT.gather(1, index[..., None].expand(-1, -1, x.shape[1]))
 
 
+def by_head(x, ys, xs):
+    index = torch.stack([ys * x.shape[3] + xs, xs], 1)
+    return x.flatten(2).unflatten(1, (2, 2)).gather(3, index[:, :, None].expand(-1, -1, 2, -1))
+
+
+def by_first_channels(x, ys, xs):
+    return x.flatten(2).gather(2, xs[:, None].expand(-1, 2, -1))
+
+
 def by_peaks(x, ys, xs):
     peaks = x[:, 0].flatten(1).topk(3).indices
     return by_image(x, peaks // x.shape[3], peaks % x.shape[3])
@@ -209,7 +218,9 @@ def keypoints():
 
 
 @on_each_device
-@pytest.mark.parametrize("read", [by_image, by_gather, by_token, by_peaks])
+@pytest.mark.parametrize(
+    "read", [by_image, by_gather, by_token, by_head, by_first_channels, by_peaks]
+)
 def test_keypoints(read, device):
     check_alone(read, batch(), *keypoints(), device=device)
 
@@ -234,7 +245,7 @@ def test_a_keypoint_outside_its_image_reads_no_neighbour(y, x):
         images[1, :, ys[1], xs[1]]
     for outside in -1, 16:
         with pytest.raises(RuntimeError, match="out of bounds"):
-            images.flatten(2).gather(2, torch.full((3, 4, 1), outside))
+            images.flatten(2).gather(2, torch.tensor([0, outside, 0]).view(3, 1, 1).expand(3, 4, 1))
 
 
 class Everything(torch.nn.Module):
@@ -246,6 +257,8 @@ class Everything(torch.nn.Module):
     def forward(self, x, theta, grid, boxes):
         y = turned(self.fit(x), theta)
         y = warp(y, y[:, :2])
+        ys, xs = (grid.detach().flatten(1, 2).abs() * 1.4).long().unbind(2)
+        read = by_image(x, ys, xs), by_gather(x, ys, xs), self.fit(x.new_ones(3, 2, 4, 5))
         pixels = (x.detach().abs() * 60).to(torch.uint8)
         resized = self.square(x), self.theirs(x), self.fit(pixels), self.fit(pixels[:, 0])
         return (
@@ -254,6 +267,7 @@ class Everything(torch.nn.Module):
             roi_align(y, boxes, 2),
             sample(resized[0], y.movedim(1, 3)[..., :2]),
             *resized,
+            *read,
         )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchragged._batch import RaggedBatch, contents, for_writing, result_of, wrap, written
 from torchragged._matching import joinable
@@ -22,6 +23,7 @@ from torchragged._packed import (
     to_plain,
     with_channels_of,
 )
+from torchragged._shape import shape as shapes
 from torchragged._shape.dim import Dim, has_dim
 from torchragged._subclass import name_of, unsupported
 
@@ -226,18 +228,41 @@ def _beside(input: Tensor, index: Any, what: str) -> Packed:
     return from_plain(input, like, True, what)
 
 
+def _without_repeats(index: Tensor, packed: Packed, axis: int) -> tuple[Tensor, list[int]]:
+    """A plain index of points that is expanded over channels, with those axes as 1; and the axes.
+    Each point's row is then found once."""
+    shape, repeated = packed.shape, []
+    if isinstance(index, (RaggedBatch, Dim)) or index.dim() != shape.rank:
+        return index, []
+    for other in shapes.channel_axes(shape) if shape.is_ragged(axis) else []:
+        if index.stride(other) == 0 and 1 < index.shape[other] == packed.size(other):
+            index = index.narrow(other, 0, 1)
+            repeated.append(other)
+    return index, repeated
+
+
+def _at_rows(packed: Packed, rows: Tensor, repeated: list[int]) -> Tensor:
+    values, places = packed.values, packed.shape.packed_axes(repeated)
+    whole_rows = values.is_cpu and 0 < len(places) == values.dim() - 1
+    if whole_rows and not is_dynamo_compiling() and (rows < values.shape[0]).all():
+        return values.index_select(0, rows.flatten())  # Twice as fast, but with another error.
+    sizes = [size if k in places else -1 for k, size in enumerate(values.shape)]
+    return values.gather(0, rows.expand(sizes))
+
+
 @override(*named("gather"))
 def gather(func: Function, input: Any, dim: int, index: Any, sparse_grad: bool = False) -> Tensor:
     packed = contents(input) if isinstance(input, RaggedBatch) else _beside(input, index, "gather")
     axis = packed.shape.axis(dim)
     if not isinstance(index, Tensor):
         raise TypeError(f"gather: the index must be a tensor, not a {type(index).__name__}")
+    index, repeated = _without_repeats(index, packed, axis)
     packed, chosen = _indexed_lines(packed, [index], axis, "gather")
     if not packed.shape.is_ragged(axis):
         values = packed.values.gather(packed.shape.packed_axis(axis), chosen.values)
         return result_of(Packed(values, packed.geometry, packed.shape.contiguous()))
     source, target = lines_along(packed, axis, "gather"), lines_along(chosen, axis, "gather")
-    values = source.packed.values.gather(0, _rows_for(source, target))
+    values = _at_rows(source.packed, _rows_for(source, target), repeated)
     length = contents(index).size(axis) if isinstance(index, RaggedBatch) else index.shape[axis]
     if isinstance(length, Dim):
         return _whole(target, values)

@@ -64,6 +64,10 @@ def take_points(packed: Packed, lists: dict[int, Any]) -> tuple[Tensor, Origin]:
         images = torch.arange(packed.geometry.count, device="cpu").view(-1, *[1] * rank)
     rows = _rows(packed, images, [indices[axis] for axis in shapes.side_axes(shape)])
     key = (rows, *[indices.get(axis, slice(None)) for axis in shapes.channel_axes(shape)])
-    copy = packed.values[key]
+    if rows.is_cpu and not any(axis in indices for axis in shapes.channel_axes(shape)):
+        # Whole rows are copied at once, where indexing goes element by element.
+        copy = packed.values.index_select(0, rows.flatten()).view(*rows.shape, *packed.channels())
+    else:
+        copy = packed.values[key]
     order = shapes.order_of_points(shape, tuple(lists), rank)
     return copy.permute(order), origin_at(packed.values, packed.origin, Picked(key), copy)

@@ -18,6 +18,7 @@ from torchragged._overrides.windows import dense_on_windows
 from torchragged._packed import (
     Packed,
     as_matrix,
+    channels_first,
     from_uniform,
     with_channels_of,
 )
@@ -51,6 +52,8 @@ def _of_size(rows: Tensor, input: Packed, target: Geometry, sizes: Sequence[Any]
     rows = with_channels_of(rows, input.values)
     if has_dim(sizes):
         return wrap(rows, target, input.shape.fresh())
+    if input.shape.axes == shapes.spatial_shape(1, len(sizes)).axes:
+        return channels_first(rows.view(input.geometry.count, *sizes, rows.shape[1]))
     uniform = from_uniform(rows, input, sizes)
     return result_of(uniform.like(uniform.values.contiguous()))
 

@@ -18,7 +18,7 @@ from torchragged._overrides import autocast
 from torchragged._overrides.arguments import convert, dense, features, nchw, refuse, stacks
 from torchragged._overrides.composing import rank_of
 from torchragged._overrides.registry import Function, override
-from torchragged._packed import Packed, from_plain, permute
+from torchragged._packed import Packed, channels_first, from_plain, permute, to_plain
 from torchragged._shape import shape as shapes
 from torchragged._shape.dim import count_of, geometry_from, has_dim, show_sizes, table
 from torchragged._subclass import DIM_OVERRIDES, UNGUARDED_OVERRIDES, unsupported
@@ -114,10 +114,9 @@ def _sample(input: Tensor, grid: Tensor, mode: int, padding: int, align_corners:
         samples = parts[0] if stack == 1 else torch.stack(parts, 1)
         samples = samples.view(*coordinates.shape[:-1], channels)
     result = points.like(convert(samples, dtype))
-    result = permute(result, (0, sides + 1, *range(1, sides + 1))).unlinked()
-    if isinstance(grid, RaggedBatch):
-        return wrap(*result)
-    return result_of(result.like(result.values.contiguous()))
+    if not isinstance(grid, RaggedBatch) and points.shape.batch_axis() is not None:
+        return channels_first(to_plain(result)[0])
+    return result_of(permute(result, (0, sides + 1, *range(1, sides + 1))).unlinked())
 
 
 @override(F.grid_sample)
@@ -202,5 +201,6 @@ def roi_align(
             _compat.assert_async(exist, "roi_align: a box is for an image that the batch lacks")
         settings = *bins, float(spatial_scale), sampling_ratio, bool(aligned)
         pooled = ops.pool_boxes(values, boxes, source.sizes, values.shape[0], False, *settings)
-        pooled = pooled.view(boxes.shape[0], *bins, values.shape[1]).permute(0, 3, 1, 2)
-        return convert(pooled, values.dtype).contiguous()
+        return channels_first(
+            convert(pooled, values.dtype).view(boxes.shape[0], *bins, values.shape[1])
+        )
