@@ -102,6 +102,8 @@ x[:, :, 1:, :-1], x[..., ::2, 1::3], x[:, 1:, h // 2 :, : w - 1], k[:, -3:], x[.
 x.flip(-1), x.flip([2, 3]), torch.flip(x, (1, 2)), k.flip(1)
 F.interpolate(x, scale_factor=2), F.interpolate(x, scale_factor=(1.7, 0.6), mode="nearest-exact")
 F.interpolate(x, scale_factor=1.5, mode="bilinear"), F.interpolate(x, (3, 8), mode="bicubic")
+F.grid_sample(x, y[:, :2].permute(0, 2, 3, 1), "bicubic", "reflection", True)
+F.affine_grid(torch.cat([s, s], 1)[:, :6].view(n, 2, 3), x.shape, False)
 F.interpolate(x, scale_factor=1.5, mode="bilinear", recompute_scale_factor=True)
 F.interpolate(x, scale_factor=0.7, mode="bicubic", align_corners=True), F.interpolate(x, 6)
 F.interpolate(F.max_pool2d(x, 2), y.shape[-2:], mode="bilinear", align_corners=True) + y

@@ -10,10 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from alone import batch, check_alone
+from ops.test_conv_cuda import after_zeros
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from oracle import FLOAT_TYPES, assert_close
+from oracle import FLOAT_TYPES, assert_close, pack
 from torchragged import RaggedBatch
 from torchragged.nn import Resize
 
@@ -87,6 +88,13 @@ def test_bytes_of_random_sizes_channels_and_scales(backend, seed):
         actual = F.interpolate(RaggedBatch.from_images(images), **target, **options)
         for result, image in zip(actual, images, strict=True):
             assert_close(result, F.interpolate(image[None], **target, **options)[0])
+
+
+def test_bytes_beyond_32_bits():
+    (image,), sizes = photos([(5, 6)], 64), [(1 << 24, 3), (5, 6)]
+    huge = RaggedBatch.from_packed(after_zeros(3 << 24, pack([image]), "cpu"), sizes)
+    actual = Resize((2, 3), antialias=False)(huge)
+    assert_close(actual[1], v2.Resize((2, 3), antialias=False)(image))
 
 
 def test_bytes_on_several_threads():

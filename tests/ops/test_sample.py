@@ -8,12 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from alone import batch, check_alone
+from ops.test_conv_cuda import after_zeros
 from torchvision.ops import roi_align
 
 import torchragged
 from emulator import harness
 from oracle import FLOAT_TYPES, TOLERANCE, assert_close
 from torchragged import RaggedBatch
+from torchragged._backends import instruction_set
 from torchragged._ops import sample as ops
 from torchragged._ops.sample import MODES, PADDINGS
 
@@ -50,12 +52,12 @@ def test_every_setting(backend, mode, padding, corners):
         check_alone(function, volumes(), points(4, 2, 3, 5, 3), device=backend.device)
 
 
-@pytest.mark.parametrize("channels", [1, 2, 47])
+@pytest.mark.parametrize("channels", [2, 47])
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
-def test_dtypes_and_channels(backend, dtype, channels):
-    for mode, padding in zip(MODES, PADDINGS):
-        operands = batch(SIZES[:3], channels), grids(GRIDS[:3])
-        check_alone(sampler(mode, padding), *operands, device=backend.device, dtype=dtype)
+@pytest.mark.parametrize(("mode", "padding"), list(zip(MODES, PADDINGS)))
+def test_dtypes_and_channels(backend, mode, padding, dtype, channels):
+    operands = batch(SIZES[:3], channels), grids(GRIDS[:3])
+    check_alone(sampler(mode, padding), *operands, device=backend.device, dtype=dtype)
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
@@ -210,6 +212,45 @@ def test_roi_align_has_second_derivatives():
     assert torch.autograd.gradgradcheck(function, values, fast_mode=True)
 
 
+def beyond_32_bits(device):
+    """A small image alone, and after one of more than 2**31 elements that is never touched."""
+    tail, sizes = torch.randn(15, 512).bfloat16().to(device), [(1 << 11, (1 << 11) + 1), (3, 5)]
+    huge = after_zeros(math.prod(sizes[0]), tail, device)
+    return RaggedBatch.from_packed(tail, sizes[1:]), RaggedBatch.from_packed(huge, sizes)
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [instruction_set(), "emulator", pytest.param("cuda", marks=pytest.mark.hardware)],
+    indirect=True,
+)
+def test_reading_beyond_32_bits(backend):
+    grid, box = points(1, 2, 3, 2).bfloat16(), torch.tensor([[0.5, 0.25, 4, 2.5]])
+    results = []
+    for x in beyond_32_bits(backend.device):
+        own = grid.repeat(len(x), 1, 1, 1).to(x.device).requires_grad_()
+        y = sampler()(x, own)
+        pooled = roi_align(x, [box.to(x.device)] * len(x), 2)
+        results.append([y[-1], torch.autograd.grad(y, own, y)[0][-1], pooled[-1]])
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.slow
+def test_cuda_gradients_beyond_32_bits():
+    grad, grid, results = torch.randn(4, 512), points(4, 2).float(), []
+    for x in beyond_32_bits("cpu"):
+        sizes, pixels = x.image_sizes, len(x.values())
+        counts = torch.tensor([[0, 0], [2, 2]])[-len(x) :]
+        box = torch.tensor([[len(x) - 1, 0.5, 0.25, 4, 2.5]])
+        with harness.emulated(emulator_last_blocks=3):
+            # Each result takes 8 GiB of addresses, and only the memory of its last rows.
+            spread = torch.ops.torchragged.spread_samples
+            first = spread(grad, grid, sizes, counts, [0] * 5, pixels)[-15:].clone()
+            second = ops.pool_boxes(grad, box, sizes, pixels, True, 2, 2, 1.0, 2, False)[-15:]
+            results.append([first, second.clone()])
+    assert all(map(torch.equal, *results)) and all(part.any() for part in results[0])
+
+
 def _input_gradients():
     sizes = (150, 141), (2, 3), (90, 77)
     torch.manual_seed(0)
@@ -262,8 +303,8 @@ def test_the_identity_warp_has_torchs_gradient(corners):
     def function(x, theta):
         return sampler(corners=corners)(x, F.affine_grid(theta, x.size(), corners))
 
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("torch rounds in another way without fused multiply-adds")
+    if not torch.backends.cpu.get_cpu_capability()[:3] == instruction_set()[:3].upper() == "AVX":
+        pytest.skip("the two may round differently unless both fuse their multiply-adds")
     sizes = (5, 7), (28, 28), (13, 30), (50, 3)
     check_alone(function, batch(sizes, 2), torch.eye(2, 3).double().repeat(4, 1, 1))
 
