@@ -54,6 +54,18 @@ def _row(name: str, mode: str, workload: Workload, settings: Settings) -> Row:
     torch.manual_seed(0)
     function = _LAYERS.get(name) or _swin(settings)
     channels, stride = (CHANNELS, STRIDE) if name in _LAYERS else (3, 1)
+    return against_loop(function, channels, stride, mode, workload, settings)
+
+
+def against_loop(
+    function: Callable[[Tensor], Tensor],
+    channels: int,
+    stride: int,
+    mode: str,
+    workload: Workload,
+    settings: Settings,
+) -> Row:
+    """On images whose sides are multiples of 16 before they are divided by the stride."""
 
     def prepare(rival: str, index: int) -> Step:
         sizes = np.maximum(workload.batches[index] // STRIDE, 1) * (STRIDE // stride)

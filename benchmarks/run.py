@@ -19,6 +19,7 @@ if __name__ == "__main__":
 
 from benchmarks import (
     adapt,
+    around,
     attention,
     collate,
     exact,
@@ -47,6 +48,7 @@ PARTS = {
         models,
         attention,
         products,
+        around,
         volumes,
         sequences,
         sampling,
