@@ -22,6 +22,8 @@ F.fold(F.unfold(x[..., :4, :3], 2), (4, 3), 2)
 F.conv2d(x.view(1, -1, h, w), s.view(-1, 1, 1, 1) * kernel[0, 0], groups=n * 4).view(n, 4, -1)
 F.conv2d(x.view(1, -1, h, w), own, s.flatten(), (2, 1), (1, 2), (1, 2), n).view(n, 4, -1)
 F.conv2d(x.view(1, -1, h, w), own[:, :2], padding="same", groups=n * 2).view(n, 4, h, w)
+F.conv1d(x.reshape(1, n * 4, h * w), own[..., 0], stride=2, groups=n).view(n, 4, -1)
+F.conv3d(x.view(1, n * 2, 2, h, w), own[:, :2, None], groups=n).view(n, 4, -1)
 """
 FOURIER = """
 parts(fft.fft2(x)), parts(fft.ifft2(torch.complex(x, y), norm="ortho")), parts(fft.rfft2(x))
@@ -130,6 +132,7 @@ def test_any_window_unfolds_and_folds(seed):
     [
         lambda x: torch.fft.irfft2(torch.fft.rfft2(x) ** 2, [side + 1 for side in x.shape[2:]]),
         lambda x: F.fold(F.unfold(x, 2) ** 2, x.shape[2:], 2),
+        lambda x: F.conv2d(x.view(1, 2, *x.shape[2:]), x.mean((1, 2, 3), True) ** 2, groups=2),
     ],
 )
 def test_second_derivatives(function):
@@ -146,6 +149,33 @@ def test_transforms_have_the_dtypes_of_torch(dtype):
     for transform in (torch.fft.fft2, torch.fft.irfft2):
         for ours, image in zip(transform(x), x):
             torch.testing.assert_close(ours, transform(image))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_transform_under_autocast(dtype):
+    x = batch(dtype=dtype)
+    with torch.autocast("cpu", dtype):
+        for ours, image in zip(torch.fft.rfft2(x), x):
+            torch.testing.assert_close(ours, torch.fft.rfft2(image))
+
+
+@pytest.mark.slow
+def test_inductor_compiles_one_graph_for_all_batches():
+    def function(x):
+        n, c, h, w = x.shape
+        x = torch.fft.irfft2(torch.fft.rfft2(x) * 2, s=(h, w))
+        x = F.fold(F.unfold(x, 2).sin(), (h, w), 2)
+        bins = x.new_zeros(n, 2).scatter_add_(1, (x > 0).long().flatten(1), x.flatten(1))
+        kernels = x.mean((2, 3)).view(n * c, 1, 1, 1)
+        return bins, F.conv2d(x.view(1, n * c, h, w), kernels, groups=n * c).view(n, c, h, w)
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True)
+    check_alone(function, batch(), run=lambda _: compiled)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_alone(
+            function, batch([(3, 8), (6, 2), (4, 5), (7, 7), (2, 3)]), run=lambda _: compiled
+        )
 
 
 def test_a_constant_length_gives_a_plain_tensor():

@@ -7,7 +7,7 @@ from torch import Tensor
 
 # The ops that run in float32, by device. All others but convolution keep their input's dtype.
 IN_FLOAT32 = {
-    "cpu": ("cross_entropy", "max_unpool", "pool3d", "reflect", "replicate"),
+    "cpu": ("cross_entropy", "fft", "max_unpool", "pool3d", "reflect", "replicate"),
     "cuda": (
         "group_norm",
         "interpolate",

@@ -178,9 +178,9 @@ def conv(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    if func is torch.conv2d and own_kernels.has_images_as_groups(input, groups):
-        axes = _axes("conv2d", 2, weight, stride, dilation, padding)
-        return own_kernels.convolve_each(input, weight, dense(bias, "conv2d"), axes, groups)
+    if own_kernels.has_images_as_groups(input, groups):
+        axes = _axes(name_of(func), _sides_of(func), weight, stride, dilation, padding)
+        return own_kernels.convolve_each(input, weight, dense(bias, name_of(func)), axes, groups)
     return convolve(_sides_of(func), input, weight, bias, stride, padding, dilation, groups)
 
 

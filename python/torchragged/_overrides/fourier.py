@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchragged._batch import RaggedBatch, contents, result_of
 from torchragged._ops.fourier import item_fft
+from torchragged._overrides import autocast
 from torchragged._overrides.arguments import batch_of, refuse, spread, within_items
 from torchragged._overrides.composing import call
 from torchragged._overrides.registry import Function, named, override
@@ -49,7 +50,7 @@ def _transformed(
     packed: Packed, axes: Sequence[int], lengths: list[Any], kind: str, norm: str, what: str
 ) -> Packed:
     """Each axis is one side or one channel. `lengths` has an int or a Dim for each."""
-    shape, source, values = packed.shape, packed.geometry, packed.values
+    shape, source, values = packed.shape, packed.geometry, autocast.for_op("fft", packed.values)
     results = [*lengths[:-1], _half(lengths[-1]) if kind == "rfftn" else lengths[-1]]
     sides, channels, dims = list(source.sizes.unbind(1)), list(packed.channels()), []
     for axis, length in zip(axes, results):

@@ -3,23 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchragged._batch import RaggedBatch, contents
+from torchragged._batch import RaggedBatch, contents, wrap
+from torchragged._matching import expand_rows
+from torchragged._ops.item_conv import OUTPUT, item_conv
+from torchragged._overrides import autocast
+from torchragged._overrides.arguments import planes
 from torchragged._overrides.composing import call
-from torchragged._shape.dim import sides
-from torchragged._shape.shape import BATCH
+from torchragged._packed import as_matrix
+from torchragged._shape.geometry import window_rule
+from torchragged._shape.shape import BATCH, spelled
 
 
 def has_images_as_groups(input: Any, groups: int) -> bool:
-    """Whether it is [1, N * C, H, W], with whole groups in each image."""
+    """Whether it is [1, N * C, ...], with whole groups in each image."""
     if not isinstance(input, RaggedBatch) or input._shape.batch_axis() != 1:
         return False
     packed = contents(input)
     shape, count = packed.shape, packed.geometry.count
-    if shape.rank != 4 or shape.axes[1][0] != BATCH or shape.is_ragged(1) or count == 1:
+    if shape.axes[1][0] != BATCH or shape.is_ragged(1) or count == 1:
         return False
     return shape.is_channel(0) and packed.is_one(0) and groups % count == 0
 
@@ -27,23 +31,27 @@ def has_images_as_groups(input: Any, groups: int) -> bool:
 def convolve_each(
     input: RaggedBatch, weight: Tensor, bias: Any, axes: Sequence[Sequence[int]], groups: int
 ) -> Tensor:
-    """As a product of each image's kernels and its patches."""
-    packed = contents(input)
-    count, (_, channels, height, width) = packed.geometry.count, packed.sizes()
-    if weight.shape[1] * groups != channels or weight.shape[0] % groups != 0:
+    """`axes` has the kernel, stride, dilation and padding before and after, for each side."""
+    what, sides = f"conv{len(axes)}d", len(axes)
+    _, stride, dilation, padding, _ = [list(setting) for setting in zip(*axes)]
+    extra = [amount for axis in axes[::-1] for amount in (0, axis[4] - axis[3])]
+    images = planes(call(F.pad, input, extra) if any(extra) else input, what, 2 + sides, sides)
+    source, count = images.geometry, images.geometry.count
+    values, weight, bias = autocast.for_convolution(as_matrix(images.values), weight, bias)
+    if weight.shape[1] * groups != values.shape[1] * count or weight.shape[0] % groups != 0:
         raise RuntimeError(
-            f"conv2d: a weight of {list(weight.shape)} in {groups} groups does not fit "
-            f"{packed.describe()}"
+            f"{what}: a weight of {list(weight.shape)} in {groups} groups does not fit "
+            f"{images.describe()}"
         )
-    kernel, stride, dilation, before, after = zip(*axes)
-    images = call(torch.reshape, input, (count, channels // count, height, width))
-    images = call(F.pad, images, (before[1], after[1], before[0], after[0]))
-    patches = call(F.unfold, images, kernel, dilation, 0, stride)
-    output_sides = sides(contents(patches).geometry)
-    patches = call(torch.unflatten, patches, 1, (groups // count, -1))
-    kernels = weight.reshape(count, groups // count, weight.shape[0] // groups, -1)
-    output = call(torch.flatten, call(torch.matmul, kernels, patches), 1, 2)
+    rules = [window_rule(size, step, gap, 2 * before) for size, step, gap, before, _ in axes]
+    target, weight = (
+        source.affine(f"{what} with this kernel", *rules),
+        weight.unflatten(0, (count, -1)),
+    )
+    output = item_conv(
+        values, weight, source.sizes, target.sizes, stride, padding, dilation, groups // count,
+        OUTPUT, [target.pixels, weight.shape[1]],
+    )  # fmt: skip
     if bias is not None:
-        output = call(torch.add, output, bias.view(count, -1, 1).to(contents(output).values.dtype))
-    output = call(torch.unflatten, output, 2, output_sides)
-    return call(torch.unsqueeze, call(torch.flatten, output, 0, 1), 0)
+        output = output + expand_rows(bias.reshape(count, weight.shape[1]), target)
+    return wrap(output.unsqueeze(1), target, spelled([".", BATCH + ".", *"#" * sides], [0] * sides))

@@ -66,7 +66,8 @@ def _coordinates(packed: Packed) -> list[Tensor]:
     starts, rows, *inner = upload(torch.cat([firsts, lengths[1:]]), device).unbind()
     places = flat.nonzero().squeeze(1)
     items = torch.bucketize(places, starts, right=True) - 1
-    places, columns = places - starts[items], []
+    places = places - starts[items]
+    columns: list[Tensor] = []
     for length in inner[::-1]:
         own = length[items]
         places, columns = places // own, [places % own, *columns]
