@@ -104,6 +104,7 @@ def race(
     settings: Settings,
     clock: Callable[[Step, torch.device], float] = wall_time,
     memory: bool = False,
+    rounds: int = 0,
 ) -> Timings:
     """Times the contenders in turn, round after round. Round 0 warms up and measures memory."""
     device, timings = settings.device, Timings({name: [] for name in contenders})
@@ -128,8 +129,9 @@ def race(
                 timings.seconds[name].append(seconds)
                 names.remove(name)
         deadline = time.perf_counter() + _SECONDS_A_ROW[settings.effort]
+        fewest = max(_FEWEST_ROUNDS[settings.effort], 0 if settings.quick else rounds)
         for index in range(1, STEPS - 1):
-            if index > _FEWEST_ROUNDS[settings.effort] and time.perf_counter() > deadline:
+            if index > fewest and time.perf_counter() > deadline:
                 break
             order.shuffle(names)  # Nobody always inherits the same neighbour's caches and heap.
             for name in names:

@@ -44,6 +44,13 @@ NETWORKS: dict[str, tuple[Callable[[], nn.Module], int]] = {
     "U-Net": (UNet, 4),
 }
 
+# Only against the inference engines.
+_OTHERS = {
+    "MobileNetV2": "mobilenet_v2",
+    "EfficientNet-B0": "efficientnet_b0",
+    "ConvNeXt-T": "convnext_tiny",
+}
+
 
 def affordable(name: str, workload: Workload, settings: Settings) -> Workload:
     most = NETWORKS[name][1]
@@ -54,7 +61,8 @@ def affordable(name: str, workload: Workload, settings: Settings) -> Workload:
 def build(name: str, settings: Settings) -> nn.Module:
     """With random weights, and batch norm statistics under which the signal does not die out."""
     torch.manual_seed(0)
-    model = NETWORKS[name][0]().to(settings.device).to(memory_format=torch.channels_last)
+    make = NETWORKS[name][0] if name in NETWORKS else _torchvision(_OTHERS[name])
+    model = make().to(settings.device).to(memory_format=torch.channels_last)
     norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
     for norm in norms:
         # With no bias, a deep random model magnifies rounding until it looks like a bug.

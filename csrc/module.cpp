@@ -22,5 +22,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("set_option", &tr::set_option);
   module.def("add_to_option", &tr::add_to_option);
   module.def("get_option", [](const std::string& name) { return tr::get_option(name.c_str()); });
+  module.def("empty_cache", &tr::empty_cache);
   module.def("table_uploads", &tr::table_uploads);
 }

@@ -27,6 +27,16 @@ def enliven(model, sizes=PHOTO_SIZES):
     return model.eval()
 
 
+def with_random_norms(model):
+    """In eval mode, for a model of any rank and input."""
+    for norm in model.modules():
+        if "Norm" in type(norm).__name__:
+            for tensor in *norm.parameters(), *norm.buffers():
+                if tensor.is_floating_point():
+                    tensor.data.uniform_(0.5, 1.5)
+    return model.eval()
+
+
 def never_alone(model, x):
     """Runs a dense batch of one beside its copy. On the CPU, torch 2.14 gets batch norm's gradient
     wrong for a lone image whose pixels then become tokens."""

@@ -35,6 +35,25 @@ struct ConvAveragePool {
   ConvForward forward;
 };
 
+// Two shortcuts for inference, which only the CPU has, in float32.
+
+// ConvForward of a 1x1 layer, on its input times `gate`, which is [images, in_channels].
+struct ConvGated {
+  TR_PARAMS(ConvGated);
+  ConvForward forward;
+  const void* gate;
+};
+
+// A depthwise layer between two of one group, the second 1x1, which alone may have a residual.
+// Either may have a null weight, and is then left out. Only the first has an input, and only the
+// last an output. `means` may be null, or gets each image's mean of the depthwise layer's output.
+struct ConvBlock {
+  TR_PARAMS(ConvBlock);
+  ConvForward expand, depthwise, project;
+  float* means;
+  int64_t* served;  // Set to 0 if the kernel has no loops for these layers, and does nothing.
+};
+
 // With a bias of in_channels elements, which may be null, this is the transposed convolution.
 struct ConvInputGrad {
   TR_PARAMS(ConvInputGrad);

@@ -46,6 +46,10 @@ Pass forward_pass(const ConvLayer& layer, const void* input) {
   pass.phases = {{forward_axis(layer.window.z, layer.stride_z),
                   forward_axis(layer.window.y, layer.stride_y),
                   forward_axis(layer.window.x, layer.stride_x)}};
+  const auto keeps = [](const WindowAxis& axis) {
+    return axis.before + axis.after + 1 == axis.span();
+  };
+  pass.same_sizes = keeps(layer.window.z) && keeps(layer.window.y) && keeps(layer.window.x);
   pass.groups = layer.groups;
   pass.inputs = layer.in_channels / layer.groups;
   pass.outputs = layer.out_channels / layer.groups;
@@ -92,6 +96,9 @@ Pass backward_pass(const ConvInputGrad& p) {
 void convolve(Context& context, Pass pass) {
   pass.exact = context.option("exact") != 0;
   if (pass.dtype == Dtype::kFloat64) return convolve_direct<double>(context, pass);
+  const bool wide =
+      !pass.exact && pass.groups >= kLanes<float> && context.option("conv_bands") >= 0;
+  if (wide && convolve_bands(context, {pass, nullptr, nullptr, nullptr})) return;
   if (pass.exact || !convolve_winograd(context, pass)) convolve_direct<float>(context, pass);
 }
 
@@ -108,6 +115,24 @@ void weight_grad(Context& context, const WeightPass& p) {
 TR_KERNEL(ConvForward) { conv::convolve(context, conv::forward_pass(p, false)); }
 
 TR_KERNEL(ConvAveragePool) { conv::convolve(context, conv::forward_pass(p.forward, true)); }
+
+TR_KERNEL(ConvGated) {
+  conv::Pass pass = conv::forward_pass(p.forward, false);
+  pass.gate = p.gate;
+  conv::convolve_direct<float>(context, pass);
+}
+
+TR_KERNEL(ConvBlock) {
+  const auto pass_of = [](const ConvForward& layer) {
+    return layer.weight ? conv::forward_pass(layer, false) : conv::Pass{};
+  };
+  const conv::Pass expand = pass_of(p.expand), depthwise = pass_of(p.depthwise),
+                   project = pass_of(p.project);
+  *p.served = conv::convolve_bands(context, {.depthwise = depthwise,
+                                             .expand = expand.weight ? &expand : nullptr,
+                                             .project = project.weight ? &project : nullptr,
+                                             .means = p.means});
+}
 
 TR_KERNEL(ConvInputGrad) { conv::convolve(context, conv::backward_pass(p)); }
 

@@ -18,5 +18,7 @@ int64_t get_option(const char* name);
 
 // How many tables were not in the cache of table_cache.h.
 int64_t table_uploads();
+// Frees the idle memory of memory_cache.cpp, and returns its size.
+int64_t empty_cache();
 
 }  // namespace torchragged

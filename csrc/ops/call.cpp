@@ -1,13 +1,12 @@
 #include "ops/call.h"
 
 #include <dlfcn.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <memory>
 
+#include "ops/memory_cache.h"
 #include "ops/process_lock.h"
 #include "ops/table_cache.h"
 
@@ -50,17 +49,6 @@ std::string describe_device(const Tensor& tensor) {
 }
 
 }  // namespace
-
-void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
-#ifdef MADV_HUGEPAGE
-  constexpr size_t kHugePage = 2 << 20;
-  void* start = tensor.data_ptr();
-  size_t bytes = tensor.numel() * tensor.element_size();
-  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, start, bytes)) {
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-#endif
-}
 
 Call::Call(const char* op, const Tensor& main_operand, Items items)
     : op_(op), main_operand_(main_operand), items_(items) {
@@ -186,7 +174,11 @@ Tensor Call::allocate(const Ints& shape, std::optional<ScalarType> type) const {
   for (size_t axis = shape.size(); axis-- > 1;) {
     strides[axis - 1] = strides[axis] * std::max<int64_t>(shape[axis], 1);
   }
-  return allocate_strided(shape, strides, type.value_or(main_operand_.scalar_type()));
+  const ScalarType element = type.value_or(main_operand_.scalar_type());
+  if (main_operand_.is_cpu()) {
+    if (OptionalTensor reused = cached_empty(shape, strides, element)) return *std::move(reused);
+  }
+  return allocate_strided(shape, strides, element);
 }
 
 Tensor Call::allocate_strided(const Ints& shape, const Ints& strides, ScalarType type) const {

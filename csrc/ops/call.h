@@ -12,9 +12,6 @@
 
 namespace torchragged {
 
-// Faulting in a large result 4 KiB at a time can take longer than computing it.
-void prefer_huge_pages(const Tensor& tensor);
-
 // What an op takes as images. Lines are what a reduction runs along: they may be empty or as long
 // as a batch, and there may be none of them, or no channels.
 enum class Items { kImages, kLines };

@@ -1,6 +1,7 @@
 #include "common/pack.h"
 
 #include "ops/call.h"
+#include "ops/memory_cache.h"
 
 namespace torchragged {
 namespace {

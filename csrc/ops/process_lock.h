@@ -1,4 +1,4 @@
-// The one lock over all state that threads share: options, back ends and the table cache.
+// The one lock over all state that threads share: options, back ends and the caches.
 //
 // A forked child has only the thread that forked, so a lock that another thread held would stay
 // held. fork() therefore waits for this one. Add no other, and no function-local static that is

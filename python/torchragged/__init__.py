@@ -5,6 +5,7 @@ from torchragged._adapt.adapted import adapt
 from torchragged._batch import RaggedBatch, _rebuild_batch  # noqa: F401
 from torchragged._coordinates import coordinates
 from torchragged._exact import exact_mode, is_exact_mode_enabled, set_exact_mode
+from torchragged._memory import empty_cache
 from torchragged._per_image import per_image
 from torchragged.data.collation import Collate, collate
 from torchragged.data.files import ImageFolder, read_image
@@ -23,6 +24,7 @@ __all__ = [
     "collate",
     "coordinates",
     "decollate",
+    "empty_cache",
     "exact_mode",
     "fuse",
     "is_exact_mode_enabled",

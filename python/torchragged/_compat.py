@@ -38,6 +38,11 @@ def dispatch_mode_is_looking() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.PythonTLSSnapshot)
 
 
+def has_dispatch_mode() -> bool:
+    """Whether something like the FLOP counter watches each op."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def _apply_to_both(module: Any, companion: Any, *args: Any, **kwargs: Any) -> Any:
     """`.to()` for the partly fused models that release 0.1.0 pickled, which name this function."""
     companion._apply(*args, **kwargs)

@@ -36,6 +36,17 @@ def test_a_state_dict_with_other_layers_loads(saved, name, assign):
     assert_gives(fused, saved["inputs"], outputs)
 
 
+def test_layers_for_signals_do_not_count_in_the_release_numbering():
+    nn = torch.nn
+    model = nn.Sequential(nn.Flatten(2), nn.Conv1d(3, 4, 1), nn.ReLU(), nn.Unflatten(2, (-1, 1)))
+    model.extend([nn.Conv2d(4, 2, 1), nn.ReLU()])
+    state = {key.replace("4.", "fused_0."): -value for key, value in model.state_dict().items()}
+    fused = torchragged.fuse(model)
+    fused.load_state_dict(state)
+    assert torch.equal(fused.fused_0.weight, -model[1].weight)
+    assert torch.equal(fused.fused_1.weight, -model[4].weight)
+
+
 def test_a_state_dict_that_does_not_fit_is_refused(saved):
     fused, state = torchragged.fuse(trained(MODELS["shared layers"]())), saved["shared layers"][0]
     with pytest.raises(RuntimeError, match=r"Unexpected key.*fused_0"):

@@ -9,7 +9,7 @@ from alone import check_alone
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
-from zoo import enliven
+from zoo import with_random_norms
 
 import torchragged
 from oracle import assert_close
@@ -157,7 +157,7 @@ class Branching(Residual):
 @pytest.mark.parametrize("kind", [Residual, Branching])
 @each_rank
 def test_fuse(sides, kind):
-    model, x = enliven(kind(sides)).double(), batch(sides)
+    model, x = with_random_norms(kind(sides)).double(), batch(sides)
     fused = torchragged.fuse(model)
     fused.load_state_dict(model.state_dict())
     if kind is Residual:

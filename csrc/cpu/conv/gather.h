@@ -22,13 +22,14 @@ class Gather {
       : pass_(pass),
         copies_all_(compact || is_narrow(pass.dtype)),
         joined_(joins_taps(pass)),
+        pointwise_(pass.is_pointwise() && !pass.only),
         capacity_(round_up(capacity, kRowUnit)) {
     const Phase& widest = pass.phases[0];
     zero_count_ = channels * (joined_ ? widest.x.taps : 1);
     zeros_ = arena.take<A>(zero_count_);
     table_ = arena.take<const A*>(segments(widest) * capacity_);
     pixels_ = arena.take<int32_t>(capacity_);
-    const bool copies = joined_ || copies_all_;
+    const bool copies = joined_ || copies_all_ || pass.gate;
     copies_ = arena.take<A>(copies ? capacity_ * widest.taps() * spaced<A>(channels) : 0);
   }
 
@@ -45,8 +46,40 @@ class Gather {
   // Lists the phase's pixels among output rows [begin, end), and returns their number.
   int64_t collect(const Phase& phase, int64_t begin, int64_t end, int64_t channel,
                   int64_t channels) {
-    int64_t count = 0;
     next_copy_ = copies_;
+    const int64_t count = pointwise_ && !copies_all_
+                              ? point_straight(begin, end, channel, channels)
+                              : point_by_line(phase, begin, end, channel, channels);
+    for (int64_t segment = 0; segment < segments(phase); ++segment) {
+      const A** pointers = table_ + segment * capacity_;
+      std::fill(pointers + count, pointers + round_up(count, kRowUnit), zeros_);
+    }
+    return count;
+  }
+
+ private:
+  int64_t point_straight(int64_t begin, int64_t end, int64_t channel, int64_t channels) {
+    const int64_t count = end - begin, pitch = pass_.in_channels();
+    const A* input = static_cast<const A*>(pass_.input) + begin * pitch + channel;
+    std::iota(pixels_, pixels_ + count, static_cast<int32_t>(begin));
+    if (!pass_.gate) {
+      point_evenly(table_, count, input, pitch);
+      return count;
+    }
+    point_evenly(table_, count, copies_, spaced<A>(channels));
+    for (int64_t pixel = begin, image = pass_.to.find(begin); pixel < end;
+         ++pixel, input += pitch) {
+      image += pixel == pass_.to.host[image + 1].offset;
+      const A* __restrict gate = static_cast<const A*>(pass_.gate) + image * pitch + channel;
+      A* __restrict gated = std::exchange(next_copy_, next_copy_ + spaced<A>(channels));
+      for (int64_t c = 0; c < channels; ++c) gated[c] = input[c] * gate[c];
+    }
+    return count;
+  }
+
+  int64_t point_by_line(const Phase& phase, int64_t begin, int64_t end, int64_t channel,
+                        int64_t channels) {
+    int64_t count = 0;
     for_each_line(
         pass_.to, begin, end, [&](int32_t index, int64_t z, int64_t y, int64_t x, int64_t x_end) {
           if (pass_.only && !pass_.only[index]) return;
@@ -80,14 +113,9 @@ class Gather {
           }
           count += length;
         });
-    for (int64_t segment = 0; segment < segments(phase); ++segment) {
-      const A** pointers = table_ + segment * capacity_;
-      std::fill(pointers + count, pointers + round_up(count, kRowUnit), zeros_);
-    }
     return count;
   }
 
- private:
   // One slice of an input volume, or a whole image. One outside the volume has no rows.
   struct Slice {
     int64_t offset, height, width;
@@ -164,7 +192,7 @@ class Gather {
   }
 
   const Pass& pass_;
-  bool copies_all_, joined_;
+  bool copies_all_, joined_, pointwise_;
   int64_t capacity_, zero_count_;
   A *zeros_, *copies_, *next_copy_ = nullptr;
   const A** table_;

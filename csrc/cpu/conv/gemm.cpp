@@ -35,7 +35,8 @@ void multiply_rows(const RowProduct<A>& p) {
       const A* const* rows = p.rows + segment * p.pitch + first;
       // The next tile's rows mostly follow this one's.
       Stream ahead(rows[kRows - 1] + p.row_offset + p.depth, kRows * sizeof(A));
-      for (int64_t k = p.row_offset; k < p.row_offset + p.depth; ++k, panel += kWidth) {
+      const int64_t end = p.row_offset + p.depth - (segment + 1 == p.segments ? p.missing : 0);
+      for (int64_t k = p.row_offset; k < end; ++k, panel += kWidth) {
         ahead.advance();
         tile.add_outer_product([&](int row) { return rows[row][k]; }, panel);
       }

@@ -35,6 +35,7 @@ template <class A>
 struct RowProduct {
   const A* const* rows;  // [segments][pitch]
   int64_t count, segments, pitch, depth;
+  int64_t missing;     // By so much the last segment is shorter.
   int64_t row_offset;  // Added to every pointer of `rows`.
   const A *panel, *bias;
   int64_t width, used;  // Only the first `used` columns are stored.

@@ -2,15 +2,27 @@
 
 #include <array>
 
+#include "cpu/activations.h"
+
 namespace torchragged::conv {
 namespace {
 
 template <class A, Activation kActivation>
 void finish_sums(A* __restrict sums, const A* __restrict residual, int64_t count) {
-  if (residual) {
-    for (int64_t i = 0; i < count; ++i) sums[i] = activate(sums[i] + residual[i], kActivation);
+  if constexpr (std::is_same_v<A, float>) {
+    int64_t i = 0;
+    for (; i + kLanes<A> <= count; i += kLanes<A>) {
+      const Floats sum = residual ? load(sums + i) + load(residual + i) : load(sums + i);
+      store(sums + i, activated<kActivation>(sum));
+    }
+    if (i == count) return;
+    Floats rest{};
+    for (int64_t lane = 0; i + lane < count; ++lane)
+      rest[lane] = residual ? sums[i + lane] + residual[i + lane] : sums[i + lane];
+    store_first(sums + i, activated<kActivation>(rest), count - i);
   } else {
-    for (int64_t i = 0; i < count; ++i) sums[i] = activate(sums[i], kActivation);
+    for (int64_t i = 0; i < count; ++i)
+      sums[i] = activate(residual ? sums[i] + residual[i] : sums[i], kActivation);
   }
 }
 

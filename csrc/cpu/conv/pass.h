@@ -33,11 +33,13 @@ struct Phase {
 struct Pass {
   Geometry from, to;
   std::vector<Phase> phases;
+  bool same_sizes;
   bool has_gaps;                    // Some outputs belong to no phase, and get the bias alone.
   int64_t groups, inputs, outputs;  // Channels of one group.
   int64_t weight_group, weight_in, weight_out;  // Strides in elements.
   Dtype dtype;
   const void *input, *weight, *bias, *residual;
+  const void* gate;  // If set, [images, channels] that multiply the input of a 1x1 pass.
   Activation activation;
   void* output;
   bool pooled;
@@ -46,6 +48,14 @@ struct Pass {
 
   int64_t in_channels() const { return groups * inputs; }
   int64_t out_channels() const { return groups * outputs; }
+
+  // Whether each output pixel reads the input pixel of its own number, and no other.
+  bool is_pointwise() const {
+    const auto same = [](const Axis& axis) {
+      return axis.taps == 1 && axis.start == 0 && axis.stride == 1 && axis.step == 1;
+    };
+    return same(phases[0].z) && same(phases[0].y) && same(phases[0].x) && same_sizes;
+  }
 
   int64_t taps() const {
     int64_t total = 0;
@@ -61,10 +71,21 @@ struct WeightPass {
   void* weight_grad;
 };
 
+// A depthwise pass in float32, which may read the output of `expand` and feed the 1x1 `project`.
+// Those two have one group. Only the first of the three has an input, and the last an output.
+struct BandPass {
+  const Pass& depthwise;
+  const Pass *expand, *project;
+  float* means;  // If set, gets each image's mean of the depthwise output.
+};
+
 template <class A>
 void convolve_direct(Context& context, const Pass& pass);
 template <class A>
 void weight_grad_direct(Context& context, const WeightPass& p);
+
+// Returns false for a layer that it has no loops for.
+bool convolve_bands(Context& context, const BandPass& p);
 
 // For float32 and the 16-bit types. Both return false to leave the pass to the direct path.
 bool convolve_winograd(Context& context, const Pass& pass);

@@ -74,6 +74,17 @@ def _output_rule(axis: Axis) -> tuple[int, int, int]:
     return window_rule(kernel, stride, dilation, before + after)
 
 
+def convolved_geometry(
+    source: Geometry, weight: Tensor, stride: Any, padding: Any, dilation: Any
+) -> tuple[tuple[int, ...], Geometry]:
+    """The window as the ops take it, and the output's geometry."""
+    sides = len(source.ones)
+    what = f"conv{sides}d"
+    axes = _axes(what, sides, weight, stride, dilation, padding)
+    rules = [_output_rule(axis) for axis in axes]
+    return _window(axes), source.affine(f"{what} with this kernel", *rules)
+
+
 def fits_epilogue(residual: Any, input: RaggedBatch, weight: Tensor) -> bool:
     """Whether it has the convolution's channels and dtype, and a side for each of its sides."""
     usual = spatial_shape(1, weight.dim() - 2)
@@ -132,8 +143,8 @@ def convolve(
     """With `pooled`, the mean of each image's output, as [N, C]."""
     what = f"conv{sides}d"
     images = stacks(input, what, sides)
-    source, axes = images.geometry, _axes(what, sides, weight, stride, dilation, padding)
-    target = source.affine(f"{what} with this kernel", *[_output_rule(axis) for axis in axes])
+    source = images.geometry
+    window, target = convolved_geometry(source, weight, stride, padding, dilation)
     if residual is not None and _stretches(target, residual._geometry):
         output = convolve(sides, input, weight, bias, stride, padding, dilation, groups)
         return _epilogue_apart(output, residual, activation, pooled, f"{what}'s residual")
@@ -143,7 +154,6 @@ def convolve(
         summand = nchw(residual, f"{what}'s residual", sides).values
         target.check_same(residual._geometry, f"{what}'s residual")
     operands = autocast.for_convolution(values, weight, bias, summand)
-    window = _window(axes)
     ops, layer = passes_for(window), (_sizes(source), _sizes(target), target.pixels, window, groups)
     tf32 = values.is_cuda and _cudnn_may_use_tf32()
     if pooled and not _needs_gradient(operands):

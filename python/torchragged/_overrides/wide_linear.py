@@ -51,12 +51,24 @@ def takes(values: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return large and rows <= MAX_PIXELS and not _compat.in_forward_ad()
 
 
-def linear(values: Tensor, weight: Tensor, bias: Tensor | None, sizes: Tensor) -> Tensor:
+def linear(
+    values: Tensor, weight: Tensor, bias: Tensor | None, sizes: Tensor, activation: int = 0
+) -> Tensor:
     """`sizes` is any table on the host."""
     rows = values if values.dim() == 2 else values.flatten(0, -2)
     count, kernel = rows.shape[0], weight.unsqueeze(2).unsqueeze(3)
     sizes = _sizes_for_rows(sizes, count)
     output = conv2d(
-        rows.contiguous(), kernel, bias, None, sizes, sizes, count, _ONE_BY_ONE, 1, 0, False
+        rows.contiguous(),
+        kernel,
+        bias,
+        None,
+        sizes,
+        sizes,
+        count,
+        _ONE_BY_ONE,
+        1,
+        activation,
+        False,
     )
     return output if values.dim() == 2 else output.view(*values.shape[:-1], weight.shape[0])

@@ -20,8 +20,10 @@ from torchragged.nn._bytecode import instructions
 from torchragged.nn._copying import copy_model
 from torchragged.nn._part import Part
 from torchragged.nn._rewrite import Recipe, rewrite
-from torchragged.nn.tracing import OPENED, WHOLE, augmented, drop_what_is_unused
+from torchragged.nn.tracing import WHOLE, augmented, drop_what_is_unused
 
+_OPENED = {nn.AdaptiveAvgPool2d, nn.Conv2d, nn.GroupNorm, nn.Identity}
+_OPENED |= {nn.GELU, nn.Hardswish, nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.SiLU}
 _TRUSTED_PACKAGES = {"torch", "torchragged", *sys.stdlib_module_names} - {"__main__"}
 
 
@@ -80,7 +82,7 @@ class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if m in self.whole or not _was_traceable(m) or type(m).__module__.startswith("torchragged"):
             return True
-        return type(m) not in OPENED and super().is_leaf_module(m, module_qualified_name)
+        return type(m) not in _OPENED and super().is_leaf_module(m, module_qualified_name)
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         if len(args) == 1 and not m.training and _was_traceable(m):
@@ -145,7 +147,7 @@ def old_layout(model: nn.Module) -> Layout:
         node.meta["untraced"] = not known or next(layer.children(), None) is not None
     traced: Any = SimpleNamespace(graph=graph, called=called, rely_on=lambda _: None)
     layers = {}
-    for node, fusion in rewrite(traced, live=False).items():
+    for node, fusion in rewrite(traced, live=False, convolutions=(torch.conv2d,)).items():
         name = str(node.target)
         while hasattr(model, name):
             name += "_again"

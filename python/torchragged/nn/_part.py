@@ -10,8 +10,10 @@ from torch import Tensor, fx, nn
 
 from torchragged import _compat
 from torchragged.nn import layers
+from torchragged.nn._blocks import may_run
 from torchragged.nn._guards import Guards
 from torchragged.nn._rewrite import Fusion, fold, rewrite
+from torchragged.nn._shortcuts import shortened
 from torchragged.nn.layers import InstanceNorm, SampleNorm
 from torchragged.nn.tracing import is_inert, trace
 
@@ -107,7 +109,7 @@ class Part(nn.Module):
         self.fused: fx.GraphModule | None = None
         traced = trace(source)
         fusions = {} if traced is None else rewrite(traced, live=True)
-        if traced is None or not fusions:
+        if traced is None or not (fusions or shortened(source, traced.graph)):
             return
         self.whole = list(traced.called.values())
         for module in filter(is_inert, self.whole):
@@ -122,10 +124,13 @@ class Part(nn.Module):
             elif node.op in ("get_attr", "call_module"):
                 node.target = f"source.{node.target}"
         self.fused.graph = traced.graph
+        self.shorter = shortened(self.fused, traced.graph)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         plain = len(args) == 1 and not kwargs and not _compat.has_global_hooks()
         if self.fused is not None and plain and self.guards.hold():
+            if self.shorter is not None and may_run():
+                return self.shorter(self.fused, *args)
             return self.fused.forward(*args)
         return type(self.source).forward(self.source, *args, **kwargs)
 

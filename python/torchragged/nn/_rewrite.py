@@ -73,13 +73,13 @@ def fold(
     )
 
 
-def _is_call(node: fx.Node | None, *targets: Any) -> bool:
+def is_call(node: fx.Node | None, *targets: Any) -> bool:
     return (
         node is not None and node.op in ("call_function", "call_method") and node.target in targets
     )
 
 
-def _only_user(node: fx.Node) -> Any:
+def only_user(node: fx.Node) -> Any:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
@@ -101,6 +101,33 @@ def _constants(node: fx.Node, tensors: Sequence[str] = ()) -> dict[str, Any] | N
     fx.map_arg({name: given[name] for name in given if name not in tensors}, computed.append)
     stored = all(given.get(name) is None or given[name].op == "get_attr" for name in tensors)
     return given if node.args and stored and not computed else None
+
+
+def activation_of(node: Any) -> str | None:
+    given = _constants(node) if is_call(node, *_ACTIVATIONS) else None
+    if given is None or given.get("approximate", "none") != "none":
+        return None
+    # nn.ReLU6 calls hardtanh.
+    if node.target is F.hardtanh and (given["min_val"], given["max_val"]) != (0, 6):
+        return None
+    return _ACTIVATIONS[node.target]
+
+
+def average_keeps_sides(node: Any, sides: int) -> bool | None:
+    """Whether a global average keeps the sides as ones, or None if the node is none."""
+    keepdim = None
+    if is_call(node, _ADAPTIVE_POOLS[sides - 1]):
+        size = node.args[1] if len(node.args) > 1 else node.kwargs.get("output_size")
+        keepdim = True if size in (1, (1,) * sides, [1] * sides) else None
+    elif is_call(node, _GLOBAL_POOLS[sides - 1]):
+        keepdim = _by_name(node)["keepdim"] if _by_name(node)["mask"] is None else None
+    elif is_call(node, torch.mean, "mean"):
+        given = {"keepdim": False, **dict(zip(("dim", "keepdim"), node.args[1:])), **node.kwargs}
+        dims = given.pop("dim", None)
+        dims = set(dims if isinstance(dims, (tuple, list)) else [dims])
+        spatial = dims in (set(range(2, 2 + sides)), set(range(-sides, 0)))
+        keepdim = given["keepdim"] if spatial and len(given) == 1 else None
+    return keepdim if isinstance(keepdim, bool) else None
 
 
 def works_in_place(layer: nn.Module) -> bool:
@@ -126,20 +153,22 @@ def may_write(node: fx.Node, traced: Trace) -> bool:
     return given.get("out") is not None or given.get("inplace", False) is not False
 
 
-def rewrite(traced: Trace, *, live: bool) -> dict[fx.Node, Fusion]:
+def rewrite(
+    traced: Trace, *, live: bool, convolutions: tuple[Any, ...] = CONVOLUTIONS
+) -> dict[fx.Node, Fusion]:
     """The new nodes, whose targets the caller sets. `live` ones are passed the model's tensors."""
     rewriter = _Rewriter(traced, live)
     for node in list(traced.graph.nodes):
-        if _is_call(node, *CONVOLUTIONS):
+        if is_call(node, *convolutions):
             rewriter.fuse_convolution(node)
-        elif _is_call(node, F.group_norm, F.instance_norm):
+        elif is_call(node, F.group_norm, F.instance_norm):
             rewriter.fuse_norm(node)
     for node in list(traced.graph.nodes):
         if node.op == "get_attr" and not node.users:
             traced.graph.erase_node(node)
         elif node.meta.get("layer"):
             node.target = batch_norm_layer if node.target is F.batch_norm else instance_norm_layer
-            node.update_kwarg("sides", node.meta["layer"])
+            node.update_kwarg("sides", int(node.meta["layer"]))
     return rewriter.fusions
 
 
@@ -162,21 +191,16 @@ class _Rewriter:
         return True
 
     def _take_activation(self, chain: list[fx.Node]) -> str | None:
-        user = _only_user(chain[-1])
-        given = _constants(user) if _is_call(user, *_ACTIVATIONS) else None
-        if given is None or given.get("approximate", "none") != "none":
-            return None
-        # nn.ReLU6 calls hardtanh.
-        if user.target is F.hardtanh and (given["min_val"], given["max_val"]) != (0, 6):
-            return None
-        chain.append(user)
-        return _ACTIVATIONS[user.target]
+        user = only_user(chain[-1])
+        if (activation := activation_of(user)) is not None:
+            chain.append(user)
+        return activation
 
     def _take_batch_norm(
         self, chain: list[fx.Node], sides: int
     ) -> tuple[list[fx.Node | None], float]:
-        user, names = _only_user(chain[-1]), ("running_mean", "running_var", "weight", "bias")
-        norm = _constants(user, names) if _is_call(user, F.batch_norm) else None
+        user, names = only_user(chain[-1]), ("running_mean", "running_var", "weight", "bias")
+        norm = _constants(user, names) if is_call(user, F.batch_norm) else None
         if norm is None or norm["training"] or norm["running_mean"] is None:
             return [], 0
         if user.meta.get("layer", sides) != sides or (
@@ -187,9 +211,9 @@ class _Rewriter:
         return [norm[name] for name in names], norm["eps"]
 
     def _take_residual(self, chain: list[fx.Node]) -> fx.Node | None:
-        last, user = chain[-1], _only_user(chain[-1])
-        adds = _is_call(user, operator.add, torch.add, "add", "add_") and not user.kwargs
-        if not adds and not (_is_call(user, augmented) and user.kwargs["name"] == "iadd"):
+        last, user = chain[-1], only_user(chain[-1])
+        adds = is_call(user, operator.add, torch.add, "add", "add_") and not user.kwargs
+        if not adds and not (is_call(user, augmented) and user.kwargs["name"] == "iadd"):
             return None
         others = [operand for operand in user.args if operand is not last]
         writes_other = user.args[0] is not last and may_write(user, self.traced)
@@ -201,26 +225,9 @@ class _Rewriter:
         return others[0]
 
     def _take_pool(self, chain: list[fx.Node], sides: int) -> bool | None:
-        """Whether the global average keeps the sides as ones, or None if there is none."""
-        user, keepdim = _only_user(chain[-1]), None
-        if _is_call(user, _ADAPTIVE_POOLS[sides - 1]):
-            size = user.args[1] if len(user.args) > 1 else user.kwargs.get("output_size")
-            keepdim = True if size in (1, (1,) * sides, [1] * sides) else None
-        elif _is_call(user, _GLOBAL_POOLS[sides - 1]):
-            keepdim = _by_name(user)["keepdim"] if _by_name(user)["mask"] is None else None
-        elif _is_call(user, torch.mean, "mean"):
-            given = {
-                "keepdim": False,
-                **dict(zip(("dim", "keepdim"), user.args[1:])),
-                **user.kwargs,
-            }
-            dims = given.pop("dim", None)
-            dims = set(dims if isinstance(dims, (tuple, list)) else [dims])
-            spatial = dims in (set(range(2, 2 + sides)), set(range(-sides, 0)))
-            keepdim = given["keepdim"] if spatial and len(given) == 1 else None
-        if not isinstance(keepdim, bool):
-            return None
-        chain.append(user)
+        user = only_user(chain[-1])
+        if (keepdim := average_keeps_sides(user, sides)) is not None:
+            chain.append(user)
         return keepdim
 
     def fuse_convolution(self, node: fx.Node) -> None:

@@ -18,10 +18,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from torchragged import _compat
+from torchragged.nn._blocks import may_run
 from torchragged.nn._guards import MISSING, Contents, Guard, Guards, Hookless, reachable
 from torchragged.nn._migration import unfold
 from torchragged.nn._part import empty_layer, member
 from torchragged.nn._rewrite import Fusion, fold, rewrite, works_in_place
+from torchragged.nn._shortcuts import shortened
 from torchragged.nn.tracing import Trace, is_inert, trace
 
 
@@ -305,11 +307,12 @@ class FusedModel(_StandIn, fx.GraphModule):
     def recompile(self) -> Any:
         code = super().recompile()
         generated = type(self).forward
+        shorter = functools.cache(lambda: shortened(self, self.graph) or generated)
 
         @functools.wraps(generated)
         def forward(self: FusedModel, *args: Any, **kwargs: Any) -> Any:
             if self._origin.watched.hold():
-                return generated(self, *args, **kwargs)
+                return (shorter() if may_run() else generated)(self, *args, **kwargs)
             torch.compiler.disable(self._catch_up)()
             return type(self).forward.__wrapped__(self, *args, **kwargs)  # type: ignore[attr-defined]
 

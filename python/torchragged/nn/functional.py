@@ -91,6 +91,17 @@ def _is_spatial(shape: Shape, sides: int) -> bool:
     return shape.rank == 2 + sides and shape.axes[0] == BATCH and ends_in_sides(shape, sides)
 
 
+def _is_on_one_pixel(
+    input: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> bool:
+    """As the layers of a squeeze-and-excite block are."""
+    if type(input) is not Tensor or not input.is_cpu or input.shape[1:] != weight.shape[1:]:
+        return False
+    return (
+        groups == 1 and weight.shape[2:].numel() == 1 and padding in (0, (0,) * (weight.dim() - 2))
+    )
+
+
 @_dynamo.never_a_frame
 def _convolve(
     sides: int,
@@ -108,8 +119,15 @@ def _convolve(
                 return convolve(
                     sides, input, *layer, residual=residual, activation=code, pooled=pooled
                 )
-    output = (F.conv1d, F.conv2d, F.conv3d)[sides - 1](input, *layer)
+    if _is_on_one_pixel(input, *layer):  # torch's convolution takes five times as long.
+        output = F.linear(input.flatten(1), layer[0].flatten(1), layer[1])[(..., *[None] * sides)]
+    else:
+        output = (F.conv1d, F.conv2d, F.conv3d)[sides - 1](input, *layer)
     output = ACTIVATIONS[code].function(output if residual is None else output + residual)
+    if pooled and output.dim() > 2 + sides:  # The model's mean may have counted from the front.
+        raise ValueError(
+            f"torchragged.fuse: a residual of {output.dim()} dimensions cannot be pooled"
+        )
     return output.mean(tuple(range(-sides, 0))) if pooled else output
 
 
