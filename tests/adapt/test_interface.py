@@ -419,7 +419,7 @@ def test_inside_and_around_compiled_code():
 @pytest.mark.parametrize(
     "function",
     [
-        torch.fft.fft2,
+        torch.fft.fftn,
         lambda x: int(x.shape[2]),
         lambda x: x.shape[2] > 5 or None,
         lambda x: x + torch.ones(9),

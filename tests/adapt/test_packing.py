@@ -405,3 +405,21 @@ def test_an_adapted_model_may_be_a_child():
         assert_as_alone(adapt(model), model, batch())
         assert_as_alone(adapt(adapt(model)), model, batch())
     assert_as_alone(model, model, batch())
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda found: len(found.unique()),
+        lambda found: len(found.nonzero()),
+        lambda found: len(torch.where(found)[0]),
+        lambda found: found.double().histc(2, 0, 1)[1],
+    ],
+)
+def test_a_search_that_finds_nothing_at_first_still_runs_for_each_image(count):
+    model = Model(lambda self, x: x * (1 + count(x.nan_to_num() > 50)))
+    adapted, later = adapt(model), batch()
+    assert_as_alone(adapted, model, batch())
+    later[1, 0, 0, 0] = 99
+    assert_as_alone(adapted, model, later)
+    assert "would span the batch" in reason(adapted, "")

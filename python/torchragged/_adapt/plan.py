@@ -19,6 +19,7 @@ from torchragged._adapt.state import Key
 from torchragged._adapt.trial import Callee, Proof, check_nothing_kept, prove
 from torchragged._adapt.watch import Refusal, Undo, Watch
 from torchragged._batch import RaggedBatch
+from torchragged._shape.dim import Dim
 
 REHEARSED_IMAGES = 3
 _STRIKES = 3  # After so many batches that it could not run packed, a module is no longer tried.
@@ -56,7 +57,8 @@ def is_final(error: Exception) -> bool:
 def _reason(error: Exception) -> str:
     if isinstance(error, Refusal):
         return str(error)
-    first_sentence = str(error).partition("\n")[0].partition(". ")[0]
+    message = str(error).replace(Dim.__name__, Dim.__qualname__)  # The name advises `adapt`.
+    first_sentence = message.partition("\n")[0].partition(". ")[0]
     return f"on a batch it raises {type(error).__name__}: {first_sentence}"
 
 

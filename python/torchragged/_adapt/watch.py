@@ -23,6 +23,8 @@ _ASSIGNMENTS = {
     "setitem".split()
 }
 _RUNNING_STATISTICS = {F.batch_norm: 1, torch.batch_norm: 3, F.instance_norm: 1}
+# These span the batch, which a rehearsal misses if its images hold the same values, or none.
+_SEARCHES = {"argwhere", "histc", "masked_select", "nonzero", "unique"}
 
 
 class Refusal(Exception):
@@ -96,6 +98,11 @@ def _counts_unequal_images(name: str, args: Any) -> bool:
         return args[0]._geometry.areas().unique().numel() > 1
 
 
+def _searches_the_batch(name: str, operands: list[Any]) -> bool:
+    searches = name in _SEARCHES or (name == "where" and len(operands) == 1)
+    return searches and any(isinstance(operand, RaggedBatch) for operand in operands)
+
+
 class Watch(TorchFunctionMode):
     """Notes the lines that call torch, by which a branch that no rehearsal took is known."""
 
@@ -110,6 +117,8 @@ class Watch(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__" or torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
+        if _searches_the_batch(name, [*args, *kwargs.values()]):
+            raise Refusal(f"{name} would span the batch")
         frame: Any = sys._getframe(1)
         if frame.f_code is handle_torch_function.__code__:
             frame = frame.f_back.f_back
