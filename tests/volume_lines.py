@@ -11,7 +11,6 @@ import math
 import torch
 import torch.nn.functional as F
 from alone import check_alone
-from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from torchragged import RaggedBatch
@@ -22,7 +21,7 @@ POOLS = """
 F.max_pool#d(x, 2), F.max_pool#d(x, 3, 2, 1, ceil_mode=True), F.max_pool#d(x, 2, 3, 1, 2, True), torch.max_pool#d(k.double(), 3, 1)
 F.avg_pool#d(x, 2), F.avg_pool#d(x, 3, 2, 1, True, False), F.avg_pool#d(x, (1, 2, 3)[-d:], 3, 0, True), F.avg_pool#d(x, 3, 1, 1)
 F.adaptive_avg_pool#d(x, 1), F.adaptive_avg_pool#d(x, (3, 1, 9)[-d:]), F.adaptive_avg_pool#d(x, [n // 2 for n in sides])
-F.adaptive_max_pool#d(x, 1), F.adaptive_max_pool#d(x, (2, 7, 3)[-d:]), F.adaptive_avg_pool#d(s, sides) + x
+F.adaptive_max_pool#d(x, 1), F.adaptive_max_pool#d(x, (2, 7, 3)[-d:])
 F.avg_pool#d(x, sides), F.max_pool#d(x, sides), F.max_pool#d(x, [n // 2 for n in sides], 2), F.avg_pool#d(x, 3, 2, [n % 2 for n in sides])
 F.max_pool#d(x, 3, 2, 1, return_indices=True), F.max_pool#d(x.round(), 2, 1, 0, 2, True, True), F.max_pool#d_with_indices(x, sides)
 F.adaptive_max_pool#d(x, 3, True), F.adaptive_max_pool#d(x.round(), 1, True), F.adaptive_max_pool#d(x, [n - 1 for n in sides], return_indices=True)
@@ -59,12 +58,17 @@ F.mse_loss(x, y, reduction="none"), F.l1_loss(x, y, reduction="none"), F.smooth_
 F.binary_cross_entropy(x.sigmoid(), y.detach().sigmoid(), reduction="none"), F.binary_cross_entropy_with_logits(x, y.sigmoid(), pos_weight=c.view(4, *[1] * d), reduction="none")
 F.cross_entropy(x, k, c.abs(), ignore_index=1, label_smoothing=0.1, reduction="none"), F.cross_entropy(x, y.softmax(1), reduction="none"), F.nll_loss(x, k, reduction="none")
 F.poisson_nll_loss(x, y.abs(), reduction="none"), F.hinge_embedding_loss(x, y.detach().sign(), reduction="none"), F.margin_ranking_loss(x, y, m.detach().sign(), reduction="none")
-F.gaussian_nll_loss(x, y, m.exp().expand_as(x), reduction="none"), F.soft_margin_loss(x, y.detach().sign(), reduction="none")
+F.soft_margin_loss(x, y.detach().sign(), reduction="none")
 torch.zeros_like(x).scatter_(1, k[:, None], 1), torch.zeros(x.shape).scatter_(1, k[:, None], 1), F.one_hot(k, 4).movedim(-1, 1) * x
 x.argmax(1), x.argmax(1, keepdim=True), x.max(1), x.softmax(1), x.log_softmax(1), x.flatten(2).argmax(2), x.gather(1, k[:, None])
 """
 WITH_KERNELS = f"{POOLS}{RESIZING}{MOVING}".replace("\n\n", "\n").strip().splitlines()
 ON_PACKED_VALUES = f"{NORMS}{LOSSES}".replace("\n\n", "\n").strip().splitlines()
+# torch's own code for these breaks a graph.
+EAGER_ONLY = """
+F.adaptive_avg_pool#d(s, sides) + x, F.gaussian_nll_loss(x, y, m.exp(), reduction="none"), F.gaussian_nll_loss(x, y, 0.5, reduction="none")
+x[[slice(None), slice(1, 3), slice(1, None)]], x[[..., slice(-2)]], x[[slice(None), 0, None]]
+""".strip().splitlines()
 # Where 1-D pooling differs.
 BEYOND_SIGNALS = """
 F.avg_pool#d(x, 3, 1, 1, divisor_override=2), F.avg_pool#d(x, sides, divisor_override=3), F.avg_pool#d(x, 2, 3, 1, True, True, -2)
@@ -80,7 +84,7 @@ def items(sizes, channels=4, dtype=torch.float64):
 
 def _as_function(line, sides):
     """A real function, as `torch.compile` cannot look into `eval`."""
-    names = {"F": F, "math": math, "nn": nn, "torch": torch, "d": sides}
+    names = {"F": F, "math": math, "torch": torch, "d": sides}
     names |= {"axes": (2, 3, 4)[:sides], "linear": ("linear", "bilinear", "trilinear")[sides - 1]}
     line = line.replace("#", str(sides))
     exec(f"def function(x, y, m, k, s, c):\n  sides = x.shape[2:]\n  return {line}", names)

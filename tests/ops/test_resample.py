@@ -254,7 +254,7 @@ def test_bad_arguments():
         (lambda: resample.resize(*wide, "bilinear", False, (1e-30, 1.0)), "out of range"),
         (lambda: resample.resize(*wide, "nearest", False, (float("nan"), 1.0)), "out of range"),
         (lambda: resample.resize(x.int(), *wide[1:], "bicubic", False, None), "expected dtype"),
-        (lambda: ops.resize(*wide, False, 6, False, None, None), "unknown mode"),
+        (lambda: ops.resize(*wide, False, 7, False, None, None), "unknown mode"),
         (lambda: resample.pixel_shuffle(*batch, 3), "4 channels do not divide"),
         (lambda: resample.pixel_shuffle(*batch, 0), "factor must be"),
         (lambda: resample.pixel_unshuffle(*wide, 2), "image 0 of 4x4 into 5x5"),

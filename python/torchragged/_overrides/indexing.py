@@ -53,9 +53,17 @@ def _is_list(item: Any) -> bool:
     return isinstance(item, (*_SEQUENCES, np.ndarray, Tensor)) and not _is_integer(item)
 
 
+def _is_old_tuple(index: Any) -> bool:
+    """torch still reads a list of slices as a tuple, and libraries write them."""
+    return isinstance(index, list) and any(
+        item is None or item is ... or isinstance(item, slice) for item in index
+    )
+
+
 def _spelled_out(index: Any, packed: Packed) -> list[Any]:
     """One item for each axis, and the Nones between them."""
-    rank, given = packed.shape.rank, list(index) if isinstance(index, tuple) else [index]
+    rank = packed.shape.rank
+    given = list(index) if isinstance(index, tuple) or _is_old_tuple(index) else [index]
     if any(isinstance(item, (RaggedBatch, bool)) for item in given):
         refuse("an index with a boolean or a batch in it", packed)
     for item in given:
