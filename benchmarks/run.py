@@ -35,6 +35,7 @@ from benchmarks import (
     sequences,
     steps,
     threads,
+    volume_ops,
     volumes,
 )
 from benchmarks.report import run_table
@@ -49,6 +50,7 @@ PARTS = {
         models,
         attention,
         products,
+        volume_ops,
         around,
         volumes,
         sequences,

@@ -15,7 +15,8 @@ from benchmarks.settings import Settings
 from torchragged import RaggedBatch
 
 CHANNELS, CLASSES = (1, 4, 16, 32, 64), (2, 4, 14, 32, 64)
-_COUNT, _SHORTEST, _LONGEST = 4, 20, 44
+_COUNT, _SHORTEST = 4, 20
+_LONGEST, _LONGEST_IF_FEW = 36, 64  # A network has few channels where its volumes are largest.
 _LOOPS = {"contiguous": torch.contiguous_format, "channels last": torch.channels_last_3d}
 
 
@@ -77,26 +78,32 @@ _OVER_CLASSES = "softmax", "argmax", "one-hot", "cross entropy", "soft cross ent
 _UNLIKE_A_LOOP = "batch norm", "channel dropout"
 
 
-def _operands(channels: int, index: int, settings: Settings) -> dict[str, list[Tensor]]:
-    shortest, longest = (4, 8) if settings.quick else (_SHORTEST, _LONGEST)
+@lru_cache(4)
+def _operands(
+    channels: int, index: int, quick: bool, device: torch.device, dtype: torch.dtype
+) -> dict[str, list[Tensor]]:
+    longest = _LONGEST_IF_FEW if channels <= 4 else _LONGEST
+    shortest, longest = (4, 8) if quick else (_SHORTEST, longest)
     sizes = np.random.default_rng(index).integers(shortest, longest + 1, (_COUNT, 3)).tolist()
     generator = torch.Generator().manual_seed(index)
 
     def noise() -> list[Tensor]:
         volumes = [torch.rand(channels, *size, generator=generator) for size in sizes]
-        return [volume.sub_(0.25).to(settings.device, settings.dtype) for volume in volumes]
+        return [volume.sub_(0.25).to(device, dtype) for volume in volumes]
 
     labels = [torch.randint(channels, size, generator=generator) for size in sizes]
-    return {"x": noise(), "y": noise(), "k": [k.to(settings.device) for k in labels]}
+    return {"x": noise(), "y": noise(), "k": [k.to(device) for k in labels]}
 
 
 @reused_memory()
 def _row(name: str, channels: int, settings: Settings) -> Row:
     weight = torch.linspace(0.5, 1, channels).to(settings.device, settings.dtype).requires_grad_()
-    operands = lru_cache(1)(partial(_operands, channels, settings=settings))
+
+    def operands(index: int) -> dict[str, list[Tensor]]:
+        return _operands(channels, index, settings.quick, settings.device, settings.dtype)
 
     def prepare(rival: str, index: int) -> Step:
-        given = operands(index)
+        given = operands(min(index, 1))
         if rival == "ragged":
             calls = [{key: RaggedBatch.from_volumes(items) for key, items in given.items()}]
         else:
@@ -136,15 +143,17 @@ def _row(name: str, channels: int, settings: Settings) -> Row:
 def tables(settings: Settings) -> Iterator[Table]:
     yield Table(
         "Layers on volumes",
-        f"Forward and backward on {_COUNT} volumes of {_SHORTEST} to {_LONGEST} voxels a side, "
-        "fresh every step. The allocator keeps freed memory, so that nobody pays for page faults.",
+        f"Forward and backward on {_COUNT} volumes of {_SHORTEST} to {_LONGEST} voxels a side, or "
+        f"up to {_LONGEST_IF_FEW} with 4 channels or fewer. The batch is made anew for every step. "
+        "The allocator keeps freed memory, so that nobody pays for page faults.",
         ["ragged", *_LOOPS, "best loop"],
         [
             (
                 f"{name}, {channels} channel{'s' * (channels > 1)}",
                 partial(_row, name, channels, settings),
             )
+            for usual, classes in zip(CHANNELS, CLASSES)
             for name in _LAYERS
-            for channels in (CLASSES if name in _OVER_CLASSES else CHANNELS)
+            for channels in [classes if name in _OVER_CLASSES else usual]
         ],
     )

@@ -183,6 +183,7 @@ def test_a_run_on_a_file_of_sizes_prints_saves_and_plots(tmp_path, capsys):
         ("models", "conv-ReLU-pool"),
         ("attention", "crops"),
         ("products", "Gram"),
+        ("volume_ops", ", 4 channels"),
         ("around", "rfft2 and irfft2, 64"),
         ("sequences", "LSTM 64"),
         ("sampling", "Resize uint8 to 224"),
