@@ -27,7 +27,7 @@ from torchragged._packed import (
 from torchragged._packing import listed, pack_checked, unpadded
 from torchragged._shape.arrangement import for_users
 from torchragged._shape.dim import lengths
-from torchragged._shape.geometry import Geometry
+from torchragged._shape.geometry import Geometry, Sizes
 from torchragged._shape.shape import Shape, hides_channels, spatial_shape
 from torchragged._subclass import BATCH_OVERRIDES, Subclass, become, plain
 
@@ -71,7 +71,7 @@ class RaggedBatch(Subclass):
         return wrap(*pack_checked(listed(signals), 1))
 
     @staticmethod
-    def from_packed(values: Tensor, image_sizes: Any) -> RaggedBatch:
+    def from_packed(values: Tensor, image_sizes: Sizes) -> RaggedBatch:
         """Views `[P, C]` values, or `[P]` for masks, as images of these `[N, 2]` sizes. No copy.
 
         Sizes of `[N, 3]` make volumes, and those of `[N, 1]` signals.
@@ -84,10 +84,10 @@ class RaggedBatch(Subclass):
         return _view(values, geometry, spatial_shape(values.dim() - 1, len(geometry.ones)))
 
     @staticmethod
-    def from_padded(padded: Tensor, image_sizes: Any) -> RaggedBatch:
+    def from_padded(padded: Tensor, image_sizes: Sizes) -> RaggedBatch:
         """Takes each image from the top left of `[N, C, H, W]` or `[N, H, W]`. Differentiable.
 
-        Sizes of `[N, 3]` make volumes, and those of `[N, 1]` signals.
+        `image_sizes` is `[N, 2]`. Sizes of `[N, 3]` make volumes, and those of `[N, 1]` signals.
         """
         return wrap(*unpadded(padded, image_sizes))
 
@@ -121,7 +121,10 @@ class RaggedBatch(Subclass):
             return lengths(self._geometry, self._shape, plain(self).shape, axis).clone()
 
     def to_padded(self, fill: float = 0) -> Tensor:
-        """A plain tensor is as long as the longest item on each side, with each at its start."""
+        """A plain `[N, C, max(H), max(W)]` copy, with `fill` around each image. Differentiable.
+
+        In general, each ragged dimension is as long as its longest, with each item at its start.
+        """
         _dynamo.break_graph("to_padded, whose shape depends on the sizes")
         with _compat.as_packed():
             return padded(parts(self), fill)

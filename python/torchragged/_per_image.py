@@ -27,6 +27,8 @@ def per_image(
 ) -> Callable[..., Any]:
     """Returns a function, or for a module a module, that runs `fn` on each image in turn.
 
+    For an `[N, C, H, W]` batch, `fn` is called N times with `[1, C, H, W]`.
+
     Each RaggedBatch among the arguments, also inside tuples, lists and dicts, reaches `fn` as a
     plain batch of one, and so do the arguments that `split` names, by name or position. Others are
     passed as they are. Each tensor that `fn` returns is joined over the images: as a RaggedBatch

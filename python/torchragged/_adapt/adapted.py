@@ -111,6 +111,9 @@ def adapt(
     """Returns a module, or for a function a function, that gives each image of a RaggedBatch what
     it gets alone, and runs packed whatever a rehearsal shows can be.
 
+    For an `[N, C, H, W]` batch, code that cannot run packed sees each image as `[1, C, H, W]`.
+    Its results of `[1, ...]` are joined to `[N, ...]`.
+
     The result shares the model's parameters and buffers. `split` names, by name or position, the
     arguments that have an entry for each image, and `shared` those that do not. `ragged` chooses
     the ragged dimensions of the results, as for `per_image`. A scalar result is the mean of the

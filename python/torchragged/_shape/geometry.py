@@ -20,6 +20,9 @@ from torchragged._shape import tables
 # 1. Only the last may decide a result's type. Traced code knows what follows from the operations.
 ANY, ONE, REDUCED = "-", "1", "r"
 
+# Sizes as users have them: a row of integers for each item.
+Sizes = Tensor | np.ndarray | Sequence[Sequence[int] | Tensor | np.ndarray]
+
 _MAX_CHILDREN = 64  # A kept batch that is padded by random amounts must not grow for ever.
 
 

@@ -78,6 +78,8 @@ class _Branch:
 class Collate:
     """A DataLoader's `collate_fn` that packs images and masks into RaggedBatches.
 
+    N images of `[C, H, W]` become `[N, C, H, W]`, and their masks of `[H, W]` become `[N, H, W]`.
+
     `ragged`, `stacked` and `listed` name the fields that must become a RaggedBatch, a plain tensor
     or a list: by key, position, or dotted path, as in "target.boxes" or "1.labels". `array_layout`
     and `tensor_layout` declare the axes of NumPy and torch images. With `pin_memory`, the main
@@ -121,6 +123,7 @@ class Collate:
         self._pin_memory = pin_memory
 
     def __call__(self, samples: Iterable[Any]) -> Any:
+        """Gives one sample's structure, in which each field holds the whole batch, `[N, ...]`."""
         samples = list(samples)
         if not samples:
             raise ValueError("collate needs at least one sample, but the list is empty")
@@ -248,6 +251,8 @@ class Collate:
 
 def collate(samples: Iterable[Any]) -> Any:
     """A DataLoader's `collate_fn` that packs images and masks into RaggedBatches.
+
+    N images of `[C, H, W]` become `[N, C, H, W]`, and their masks of `[H, W]` become `[N, H, W]`.
 
     It keeps the samples' structure, and treats other fields as `default_collate` does, except that
     those of varying shape stay lists. Samples that are None are dropped with a warning; if all

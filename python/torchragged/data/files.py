@@ -60,11 +60,13 @@ def read_image(path: FilePath, *, max_side: int | None = None, as_stored: bool =
 class ImageFolder(Dataset[Any]):
     """The images of a flat folder, or of a folder for each class, as `(image, label)`.
 
-    Images are as `read_image` gives them with `max_side` and `as_stored`, then passed through
-    `transform`. Labels index `classes`, and are -1 in a flat folder. `by_class` settles which kind
-    a folder is. `return_paths` adds each file's path to its sample. With `skip_unreadable`, a bad
-    file gives a warning and is left out, or its sample is None, which `collate` drops, if only
-    decoding shows the damage.
+    Images are `[C, H, W]`, as `read_image` gives them with `max_side` and `as_stored`, and then
+    pass through `transform`.
+
+    Labels index `classes`, and are -1 in a flat folder. `by_class` settles which kind a folder is.
+    `return_paths` adds each file's path to its sample. With `skip_unreadable`, a bad file gives a
+    warning and is left out, or its sample is None, which `collate` drops, if only decoding shows
+    the damage.
     """
 
     _as_stored = False  # For pickles of version 0.1.0.

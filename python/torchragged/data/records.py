@@ -16,8 +16,9 @@ from torchragged.data.structure import Fields, fields_of, is_sequence, rebuild
 def decollate(batch: Any) -> list[Any]:
     """Splits a collated structure or a model's output into a record for each sample.
 
-    Tensors and arrays split along their first dimension, and lists hold an entry for each sample.
-    Scalars come out as Python numbers. A lone number, string or None goes into every record.
+    Tensors and arrays split along their first dimension, so `[N, C, H, W]` gives N views of
+    `[C, H, W]`, and lists hold an entry for each sample. Scalars come out as Python numbers. A lone
+    number, string or None goes into every record.
 
     What `collate` packed from MONAI's MetaTensors comes out as MetaTensors again, and so does a
     model's output of the same sizes beside it.

@@ -15,6 +15,7 @@ from torch.utils.data import Sampler
 
 from torchragged._C import MAX_PIXELS, MAX_SIDE
 from torchragged._packing import NOUNS
+from torchragged._shape.geometry import Sizes
 from torchragged.data.trainers import accelerate_divides, under_lightning
 
 # For each step that an epoch lacks, this many steps at its end are cut a little smaller.
@@ -46,7 +47,7 @@ class PixelBudgetSampler(Sampler[list[int]]):
 
     def __init__(
         self,
-        image_sizes: Any,
+        image_sizes: Sizes,
         max_pixels: int,
         *,
         shuffle: bool = True,
@@ -79,6 +80,7 @@ class PixelBudgetSampler(Sampler[list[int]]):
         vars(self).update(added | state)
 
     def set_epoch(self, epoch: int) -> None:
+        """Chooses the order of the next pass. Give all ranks the same number."""
         self.epoch = epoch
 
     def __len__(self) -> int:

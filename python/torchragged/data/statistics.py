@@ -22,8 +22,8 @@ _CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 24
 def channel_stats(batches: Iterable[Any], *, progress: bool = True) -> tuple[Tensor, Tensor]:
     """Each channel's mean and standard deviation over all pixels, as float64 CPU `[C]` tensors.
 
-    Takes batches of images, volumes or signals, or structures whose first field with channels is
-    one. uint8 counts as `x / 255`, so that
+    Takes batches of `[N, C, H, W]`, `[N, C, D, H, W]` or `[N, C, L]`, or structures whose first
+    field with channels is one. uint8 counts as `x / 255`, so that
     `nn.Normalize(*channel_stats(loader))` standardizes the loader's batches.
     """
     if isinstance(batches, RaggedBatch):

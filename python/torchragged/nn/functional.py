@@ -136,8 +136,9 @@ def global_avg_pool2d(
 ) -> Tensor:
     """The mean of each image's own pixels, `[N, C]`, or `[N, C, 1, 1]` with `keepdim`.
 
-    `mask` is `[N, H, W]`, `[N, 1, H, W]` or `[N, C, H, W]`, of booleans or weights, and ragged if
-    the input is. Pixels of weight 0 are left out, and an image with no others gives 0.
+    `input` is `[N, C, H, W]`. `mask` is that, `[N, 1, H, W]` or `[N, H, W]`, of booleans or
+    weights, and ragged if the input is. Pixels of weight 0 are left out, and an image with no
+    others gives 0.
     """
     return _global_avg_pool(2, input, mask, keepdim)
 
@@ -145,14 +146,14 @@ def global_avg_pool2d(
 def global_avg_pool1d(
     input: Tensor, mask: Tensor | None = None, *, keepdim: bool = False
 ) -> Tensor:
-    """`global_avg_pool2d` for `[N, C, L]` signals."""
+    """`global_avg_pool2d` for `[N, C, L]` signals, which give `[N, C]` or `[N, C, 1]`."""
     return _global_avg_pool(1, input, mask, keepdim)
 
 
 def global_avg_pool3d(
     input: Tensor, mask: Tensor | None = None, *, keepdim: bool = False
 ) -> Tensor:
-    """`global_avg_pool2d` for `[N, C, D, H, W]` volumes."""
+    """`global_avg_pool2d` for `[N, C, D, H, W]` volumes: gives `[N, C]` or `[N, C, 1, 1, 1]`."""
     return _global_avg_pool(3, input, mask, keepdim)
 
 
@@ -209,7 +210,8 @@ def sample_norm(
 ) -> Tensor:
     """`activation(F.group_norm(...))` with each image's own statistics.
 
-    As many groups as channels is instance norm, and one group is a norm over the whole image.
+    `input` and the result are `[N, C, ...]`, and `weight` and `bias` are `[C]`. As many groups as
+    channels is instance norm, and one group is a norm over the whole image.
     """
     code = activation_code(activation)
     if isinstance(input, RaggedBatch):

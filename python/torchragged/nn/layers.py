@@ -1,10 +1,12 @@
 """Layers for the fused operations. Their state dicts are those of their torch counterparts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.types import Device
 
 from torchragged._ops.activation import activation_code
 from torchragged._overrides import autocast
@@ -15,12 +17,33 @@ class _Fused(torch.nn.modules.conv._ConvNd):
     _keeps_dtype = False  # For `fuse`: the sum was `+=`, which a wider residual does not widen.
     _needs_batch = False  # For `fuse`: without N, the folded norm would take C for it.
 
-    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] | str = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+    ) -> None:
+        layer = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        # In a subclass, the next class is torch's Conv1d, Conv2d or Conv3d, not their base.
+        super().__init__(*layer, padding_mode, device, dtype)  # type: ignore[arg-type, call-arg]
         activation_code(activation)
         self.activation = activation
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        """`activation(convolution(input) + residual)`: `[N, C, ...]` to `[N, K, ...]`.
+
+        `residual` has the result's shape, or broadcasts to it.
+        """
         return self._convolve(input, residual, self.weight, self.bias)
 
     def _convolve(
@@ -54,22 +77,51 @@ class _Fused(torch.nn.modules.conv._ConvNd):
 
 
 class Conv1d(_Fused, torch.nn.Conv1d):
-    """`torch.nn.Conv1d` with a residual and an activation in its epilogue, for `[N, C, L]`."""
+    """`torch.nn.Conv1d`, then a sum and an activation, in one kernel.
+
+    It takes `[N, in_channels, L]` to `[N, out_channels, L']`.
+    `activation` is None, "relu", "relu6", "sigmoid", "silu", "gelu" or "hardswish".
+    """
 
 
 class Conv2d(_Fused, torch.nn.Conv2d):
-    """`torch.nn.Conv2d` with a residual and an activation in its epilogue, for `[N, C, H, W]`."""
+    """`torch.nn.Conv2d`, then a sum and an activation, in one kernel.
+
+    It takes `[N, in_channels, H, W]` to `[N, out_channels, H', W']`.
+    `activation` is None, "relu", "relu6", "sigmoid", "silu", "gelu" or "hardswish".
+    """
 
 
 class Conv3d(_Fused, torch.nn.Conv3d):
-    """`torch.nn.Conv3d` with a residual and an activation in its epilogue: `[N, C, D, H, W]`."""
+    """`torch.nn.Conv3d`, then a sum and an activation, in one kernel.
+
+    It takes `[N, in_channels, D, H, W]` to `[N, out_channels, D', H', W']`.
+    `activation` is None, "relu", "relu6", "sigmoid", "silu", "gelu" or "hardswish".
+    """
 
 
 class _Pooled(_Fused):
     """For `fuse`: a convolution and then the global average, without a feature map between them."""
 
-    def __init__(self, *args: Any, keepdim: bool, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] | str = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        keepdim: bool,
+    ) -> None:
+        layer = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        super().__init__(*layer, padding_mode, device, dtype, activation=activation)
         self.keepdim = keepdim
 
     def _convolve(
@@ -101,6 +153,7 @@ class GlobalAvgPool1d(_GlobalAvgPool):
     """`[N, C, L]` to `[N, C]`, under an optional mask: see `global_avg_pool1d`."""
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`input` is `[N, C, L]`, and `mask` is that, `[N, 1, L]` or `[N, L]`."""
         return functional.global_avg_pool1d(input, mask, keepdim=self.keepdim)
 
 
@@ -108,6 +161,7 @@ class GlobalAvgPool2d(_GlobalAvgPool):
     """`[N, C, H, W]` to `[N, C]`, under an optional mask: see `global_avg_pool2d`."""
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`input` is `[N, C, H, W]`, and `mask` is that, `[N, 1, H, W]` or `[N, H, W]`."""
         return functional.global_avg_pool2d(input, mask, keepdim=self.keepdim)
 
 
@@ -115,18 +169,36 @@ class GlobalAvgPool3d(_GlobalAvgPool):
     """`[N, C, D, H, W]` to `[N, C]`, under an optional mask: see `global_avg_pool3d`."""
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`input` is `[N, C, D, H, W]`, and `mask` is that, `[N, 1, D, H, W]` or `[N, D, H, W]`."""
         return functional.global_avg_pool3d(input, mask, keepdim=self.keepdim)
 
 
 class SampleNorm(torch.nn.GroupNorm):
-    """`torch.nn.GroupNorm` with a fused activation. Loads an affine InstanceNorm2d's state too."""
+    """`torch.nn.GroupNorm` and an activation in one op, for `[N, num_channels, ...]`.
 
-    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    It loads the state of an affine instance norm too. `activation` is as for `Conv2d`.
+    `bias=False` needs a release of torch whose `GroupNorm` takes it.
+    """
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        activation: str | None = None,
+    ) -> None:
+        newer = {} if bias else {"bias": False}
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype, **newer)
         activation_code(activation)
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalizes each item of `[N, C, ...]` by its own statistics, and keeps the shape."""
         return self._normalize(input, self.weight, self.bias)
 
     def _normalize(self, input: Tensor, weight: Any, bias: Any) -> Tensor:

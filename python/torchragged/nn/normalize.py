@@ -25,6 +25,9 @@ def white_level(dtype: torch.dtype) -> int:
 class Normalize(torch.nn.Module):
     """`(x - mean) / std` for each channel, in one pass. uint8 input counts as `x / 255`.
 
+    It takes `[N, C, H, W]`, `[N, C, D, H, W]` or `[N, C, L]`. `mean` and `std` are `[C]`, or one
+    number each.
+
     A floating-point batch keeps its dtype. Any other takes the module's, which is `dtype` or what
     `.half()` or `.to()` made it. `mean` and `std` are never rounded, and are not in the state dict.
 
@@ -57,6 +60,7 @@ class Normalize(torch.nn.Module):
         self.register_buffer("_like_output", torch.empty(0, dtype=dtype), persistent=False)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Takes `[N, C, ...]` of any real dtype, and gives floats of the same shape."""
         dtype = input.dtype if input.is_floating_point() else self._like_output.dtype
         sides = self._sides(input)
         if not sides or input.dim() <= sides or input.is_complex():

@@ -73,6 +73,7 @@ class Resize(torch.nn.Module):
         return shorter, self.max_size or 0, self.multiple_of, self.max_pixels or 0
 
     def forward(self, input: Tensor) -> Tensor:
+        """Takes `[..., H, W]` to `[..., H', W']`, in the same dtype."""
         if not isinstance(input, Tensor):
             raise TypeError(f"Resize takes a RaggedBatch or a tensor, not a {type(input).__name__}")
         rule, mode = self._rule(), self.interpolation
