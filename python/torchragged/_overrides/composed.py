@@ -93,6 +93,7 @@ def by_index(
     """A scatter whose index is the same for every line."""
     what, packed = name_of(func), contents(batch_of(input, name_of(func)))
     axis, index = packed.shape.axis(dim), _vector(index, what)
+    within_items(packed, axis, what)
     if not isinstance(source, Tensor) or rank_of(source) != packed.shape.rank:
         raise RuntimeError(f"{what}: the source must be a tensor of the input's dimensions")
     sizes = [index.shape[0] if k == axis else size for k, size in enumerate(packed.sizes())]
