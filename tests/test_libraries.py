@@ -56,7 +56,8 @@ def test_one_grey_image_stays_a_batch_of_images():
 
 
 def run_the_manual():
-    page = (Path(__file__).parents[1] / "docs" / "libraries.md").read_text()
+    page = (Path(__file__).parents[1] / "docs" / "trainers.md").read_text()
+    page = page.partition("## transformers' Trainer")[2]
     torch.manual_seed(0)
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
     return names
@@ -80,7 +81,7 @@ def test_the_trainer_predicts_ragged_masks_by_the_recipe(tmp_path, monkeypatch):
     stock = names["transformers"].Trainer(
         names["trainer"].model, names["arguments"], data_collator=torchragged.collate
     )
-    with pytest.raises(NotImplementedError, match=r"to_padded.*libraries\.md.*Trainer\.predict"):
+    with pytest.raises(NotImplementedError, match=r"to_padded.*trainers\.md.*Trainer\.predict"):
         stock.predict(names["dataset"])
 
 

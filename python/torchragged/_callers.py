@@ -18,7 +18,7 @@ _EXPORTING = (
 )
 _GATHERING = (
     "Trainers and process groups gather only plain tensors: hand them "
-    "x.flatten(1).to_padded(-100) and x.image_sizes, as docs/libraries.md shows for Trainer.predict"
+    "x.flatten(1).to_padded(-100) and x.image_sizes, as docs/trainers.md shows for Trainer.predict"
 )
 _ADVICE = {
     "accelerate.utils.operations": _GATHERING,

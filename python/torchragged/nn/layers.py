@@ -35,7 +35,7 @@ class _Fused(torch.nn.modules.conv._ConvNd):
     ) -> None:
         layer = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
         # In a subclass, the next class is torch's Conv1d, Conv2d or Conv3d, not their base.
-        super().__init__(*layer, padding_mode, device, dtype)  # type: ignore[arg-type, call-arg]
+        super().__init__(*layer, padding_mode, device, dtype)  # type: ignore[arg-type]
         activation_code(activation)
         self.activation = activation
 
