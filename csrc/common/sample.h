@@ -127,7 +127,7 @@ struct SampleAxis {
     PointTaps<V, kTaps> result;
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
-      V pixel = whole + A(tap - kTaps / 4), weight = zero + terms[tap][kTaps - 1];
+      V pixel = whole + A(kTaps == 4 ? tap - 1 : tap), weight = zero + terms[tap][kTaps - 1];
       if (kTaps == 4) pixel = padded(pixel).position;
       result.pixel[tap] = (pixel >= 0) & (pixel <= last) ? pixel : zero - 1;
 #pragma unroll

@@ -19,7 +19,7 @@ struct LoadedBox {
 
 // A team takes a bin.
 template <class A>
-__global__ void __launch_bounds__(kRowThreads) pool_boxes_kernel(PoolBoxes p, Teams teams) {
+__global__ void __launch_bounds__(kRowThreads, 1) pool_boxes_kernel(PoolBoxes p, Teams teams) {
   const Boxes& boxes = p.boxes;
   const int32_t bin = teams.item(), line = bin / boxes.bins[1];
   if (bin >= teams.items) return;
@@ -90,7 +90,7 @@ TR_DEVICE void add_box(const SpreadBoxes& p, int64_t number, const Image& image,
 // A warp takes a pixel. Each lane tests another box of the pixel's image, and then all lanes add
 // the boxes that reach the pixel.
 template <class A>
-__global__ void __launch_bounds__(kRowThreads) spread_boxes_kernel(SpreadBoxes p, Teams warps) {
+__global__ void __launch_bounds__(kRowThreads, 1) spread_boxes_kernel(SpreadBoxes p, Teams warps) {
   const Boxes& boxes = p.boxes;
   const int32_t row = warps.item(), lane = warps.lane();
   if (row >= warps.items) return;

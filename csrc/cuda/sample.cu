@@ -92,7 +92,7 @@ struct SamplePoint {
 };
 
 template <class A, int kTaps>
-__global__ void __launch_bounds__(kRowThreads) sample_kernel(Sample p, Teams teams) {
+__global__ void __launch_bounds__(kRowThreads, 1) sample_kernel(Sample p, Teams teams) {
   const Sampler& sampler = p.sampler;
   const int32_t point = teams.item();
   if (point >= teams.items) return;
@@ -106,7 +106,8 @@ __global__ void __launch_bounds__(kRowThreads) sample_kernel(Sample p, Teams tea
 }
 
 template <class A, int kTaps>
-__global__ void __launch_bounds__(kRowThreads) sample_slopes_kernel(SampleSlopes p, Teams teams) {
+__global__ void __launch_bounds__(kRowThreads, 1)
+    sample_slopes_kernel(SampleSlopes p, Teams teams) {
   const Sampler& sampler = p.sampler;
   const int32_t point = min(teams.item(), teams.items - 1);  // Every thread must reach the shuffle.
   const Image image = sampler.source.images[sampler.points.find(point)];
@@ -127,7 +128,7 @@ __global__ void __launch_bounds__(kRowThreads) sample_slopes_kernel(SampleSlopes
 }
 
 template <class A, int kTaps>
-__global__ void __launch_bounds__(kRowThreads) sample_cells_kernel(SampleCells p, Teams teams) {
+__global__ void __launch_bounds__(kRowThreads, 1) sample_cells_kernel(SampleCells p, Teams teams) {
   const Sampler& sampler = p.sampler;
   const int32_t point = teams.item();
   if (point >= teams.items) return;
@@ -142,7 +143,8 @@ __global__ void __launch_bounds__(kRowThreads) sample_cells_kernel(SampleCells p
 // A point's taps span at most kTaps pixels from its cell, however they are padded. So the points
 // that read a pixel lie in a few runs of the sorted cells, one for each row up to the pixel's own.
 template <class A, int kTaps>
-__global__ void __launch_bounds__(kRowThreads) spread_samples_kernel(SpreadSamples p, Teams teams) {
+__global__ void __launch_bounds__(kRowThreads, 1)
+    spread_samples_kernel(SpreadSamples p, Teams teams) {
   const Sampler& sampler = p.sampler;
   const int32_t row = teams.item(), points = sampler.points.pixels;
   if (row >= teams.items) return;
@@ -184,7 +186,7 @@ __global__ void __launch_bounds__(kRowThreads) spread_samples_kernel(SpreadSampl
 }
 
 template <class A>
-__global__ void __launch_bounds__(kRowThreads) affine_grid_kernel(AffineGrid p, Teams teams) {
+__global__ void __launch_bounds__(kRowThreads, 1) affine_grid_kernel(AffineGrid p, Teams teams) {
   const int32_t row = teams.item();
   if (row >= teams.items) return;
   const int32_t index = p.geometry.find(row);

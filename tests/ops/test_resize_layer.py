@@ -48,6 +48,7 @@ def test_floats_and_their_gradients(mode, antialias, rule):
     assert type(output) is (torch.Tensor if rule == RULES[-1] else RaggedBatch)
 
 
+@pytest.mark.skipif(not LANCZOS, reason="this torch has no Lanczos filter to compare with")
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 def test_lanczos(backend, dtype):
     def function(x):
@@ -188,6 +189,7 @@ def test_limits_always_hold(seed):
         ({}, ValueError, "needs a size"),
         ({"size": 0}, ValueError, "size must be 1 to"),
         ({"size": 2.5}, TypeError, "whole numbers"),
+        ({"size": torch.tensor([3, 4])}, TypeError, "whole numbers"),
         ({"size": (1, 2, 3)}, ValueError, "one or two numbers"),
         ({"size": (4, 4), "max_size": 9}, ValueError, "no meaning"),
         ({"size": 9, "max_size": 9}, ValueError, "more than size"),

@@ -59,7 +59,9 @@ def _spread_backward(ctx: Any, saved: Saved, grad: Tensor) -> Gradients:
     )
 
 
-def _grid_gradient(x: Tensor, grad: Tensor, points: Saved, settings: Sequence[int]) -> Tensor:
+def _grid_gradient(
+    x: Tensor, grad: Tensor, points: list[Tensor], settings: Sequence[int]
+) -> Tensor:
     if MODES[settings[0]] == "nearest":
         return torch.zeros_like(points[0])
     if not torch.is_grad_enabled():

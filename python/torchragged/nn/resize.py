@@ -17,7 +17,7 @@ from torchragged._ops import resample
 from torchragged._overrides.arguments import planes
 from torchragged._overrides.resample import resized
 from torchragged._packed import as_matrix, with_channels_of
-from torchragged._shape.dim import has_dim, table
+from torchragged._shape.dim import table
 from torchragged._shape.fitting import Rule, fitted_geometry, fitted_size
 
 _NEAREST = ("nearest", "nearest-exact")
@@ -61,7 +61,7 @@ class Resize(torch.nn.Module):
         self.max_pixels = (
             None if max_pixels is None else _positive(max_pixels, "max_pixels", MAX_PIXELS)
         )
-        self.interpolation = getattr(interpolation, "value", interpolation)
+        self.interpolation = str(getattr(interpolation, "value", interpolation))
         self.antialias = bool(antialias)
         _check_mode(self.interpolation, self.antialias)
         _check_rule(self.size, self._rule())
@@ -84,7 +84,8 @@ class Resize(torch.nn.Module):
             return _resize_batch(input, size, rule, mode, self.antialias)
         if input.dim() < 2:
             raise ValueError(f"Resize takes [..., H, W], not {list(input.shape)}")
-        size = size or fitted_size(*map(operator.index, input.shape[-2:]), rule)
+        height, width = map(operator.index, input.shape[-2:])
+        size = size or fitted_size(height, width, rule)
         return _resize_plain(input, size, mode, self.antialias)
 
     def extra_repr(self) -> str:
@@ -94,7 +95,7 @@ class Resize(torch.nn.Module):
 
 
 def _positive(value: int, name: str, most: int = MAX_SIDE) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or has_dim([value]):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
         raise TypeError(f"Resize: {name} takes whole numbers, not {value!r}")
     if not 1 <= value <= most:
         raise ValueError(f"Resize: {name} must be 1 to {most}, not {value}")
