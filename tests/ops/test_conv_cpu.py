@@ -18,7 +18,7 @@ from torchragged._ops.activation import ACTIVATIONS
 on_each_instruction_set = pytest.mark.parametrize("backend", _C.instruction_sets(), indirect=True)
 
 PATHS = {
-    "direct": {"conv_winograd": -1},
+    "direct": {"conv_winograd": -1, "conv_planes": -1},
     "shared weights": {"conv_winograd": 1, "conv_share_weights": 1},
     "own weights": {"conv_winograd": 1, "conv_share_weights": -1},
 }

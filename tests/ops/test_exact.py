@@ -80,8 +80,8 @@ def check_convolutions(rng, backend, layer, dtype):
         "convolution": lambda x, r: functional.conv2d(
             x, weight, bias, *shape, residual=r, activation=layer.activation
         ),
-        "pooled": lambda x, r: functional._conv2d(
-            x, (weight, bias, *shape), r, layer.activation, pooled=True
+        "pooled": lambda x, r: functional._convolve(
+            2, x, (weight, bias, *shape), r, layer.activation, pooled=True
         ),
         "transposed": lambda x, r: F.conv_transpose2d(
             r, weight, None, layer.stride, 0, 0, layer.groups, layer.dilation

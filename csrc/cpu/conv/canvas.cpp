@@ -68,11 +68,7 @@ void convolve_pieces(const Canvas& canvas, const float* weights, const float* bi
 template <Activation kActivation>
 void activate_runs(float* cells, std::span<const Run> runs) {
   for (const Run& run : runs) {
-    float* const end = cells + (run.first_cell + run.count) * kCell;
-    for (float* cell = cells + run.first_cell * kCell; cell < end; cell += kCell) {
-      store(cell, activated<kActivation>(load(cell)));
-      store(cell + kWidth, activated<kActivation>(load(cell + kWidth)));
-    }
+    activate_vectors<kActivation>(cells + run.first_cell * kCell, nullptr, run.count * kCell);
   }
 }
 
@@ -187,6 +183,7 @@ void Canvas::copy_from(const float* source, int64_t pitch, int64_t channels) con
   for (const Run& run : runs()) {
     float* target = cell(run.first_cell);
     for (int64_t i = 0; i < run.count; ++i, source += pitch, target += kCell) {
+      prefetch(source, inputs_ * pitch * int64_t{sizeof(float)});  // For the next band.
       copy_cell(source, channels, target);
     }
   }

@@ -62,8 +62,12 @@ TR_HD void multiply_tile(const DepthwiseProduct<A>& p, int64_t first, int64_t ch
   }
   TR_UNROLL for (int row = 0; row < kRows; ++row) {
     A* output = p.outputs[first + row] + channel;
-    // Only the last tap reads pixels that no earlier output has read.
+    // At a stride of 1, only the last tap reads pixels that no earlier output has read.
     prefetch((rows - p.pitch)[row] + channel, kBytesAhead);
+    if (p.fresh_line > 0) {
+      TR_UNROLL for (const int64_t back : {int64_t{2}, p.fresh_line + 1, p.fresh_line + 2})
+          prefetch((rows - back * p.pitch)[row] + channel, 2 * kBytesAhead);
+    }
     prefetch(output, kBytesAhead);
     TR_UNROLL for (int v = 0; v < kVectors; ++v) store(output + v * kCount, sums[row][v]);
   }
@@ -74,11 +78,15 @@ void multiply_groups(const DepthwiseProduct<A>& product) {
   constexpr int kRows = 4, kWidest = kGroup == 1 ? 3 : 2;
   static_assert(kRowUnit % kRows == 0);
   const DepthwiseProduct<A> p = product;  // No store can change a copy.
+  // A last vector that overlaps the one before it is quicker than several narrow ones.
+  const int64_t whole = p.channels < kLanes<A> ? p.channels : p.channels / kLanes<A> * kLanes<A>;
   for (int64_t first = 0; first < p.count; first += kRows) {
     for_each_strip<kGroup, kLanes<A>, kWidest>(
-        0, p.channels, [&]<int kCount, int kVectors>(int64_t channel) {
+        0, whole, [&]<int kCount, int kVectors>(int64_t channel) {
           multiply_tile<kGroup, kRows, kCount, kVectors>(p, first, channel);
         });
+    if (whole < p.channels)
+      multiply_tile<kGroup, kRows, kLanes<A>, 1>(p, first, p.channels - kLanes<A>);
   }
 }
 

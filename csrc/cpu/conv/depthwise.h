@@ -20,6 +20,7 @@ struct DepthwiseProduct {
   int64_t count, taps, pitch, channels, group_size;
   const A *weights, *bias;
   int64_t weight_pitch;
+  int64_t fresh_line;  // At a stride of 2, how many taps before the last line another is new.
   A* const* outputs;
 };
 

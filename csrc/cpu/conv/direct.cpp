@@ -128,6 +128,7 @@ class Worker {
   // Returns the weights of the next phase.
   const A* multiply_phase(const Block& block, const Phase& phase, int64_t count, const A* weights) {
     if (plan_.depthwise) {
+      const bool strided = phase.x.stride > 1 && std::min(phase.y.taps, phase.x.taps) > 1;
       multiply(DepthwiseProduct<A>{.rows = gather_.table(),
                                    .count = count,
                                    .taps = phase.taps(),
@@ -137,6 +138,7 @@ class Worker {
                                    .weights = weights,
                                    .bias = bias_,
                                    .weight_pitch = plan_.pitch,
+                                   .fresh_line = strided ? phase.x.taps : 0,
                                    .outputs = targets_});
       return weights + phase.taps() * pass_.inputs * plan_.pitch;
     }
@@ -148,6 +150,7 @@ class Worker {
     product.depth = gather_.taps_per_segment(phase) * pass_.inputs;
     product.panel = weights;
     product.outputs = targets_;
+    product.to_residual = output_.to_residual();
     for (int64_t group = 0; group < block.groups; ++group) {
       for_each_panel<A>(block.outputs, [&](int64_t column, int64_t width, int64_t used) {
         product.width = width;

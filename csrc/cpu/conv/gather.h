@@ -72,7 +72,12 @@ class Gather {
       image += pixel == pass_.to.host[image + 1].offset;
       const A* __restrict gate = static_cast<const A*>(pass_.gate) + image * pitch + channel;
       A* __restrict gated = std::exchange(next_copy_, next_copy_ + spaced<A>(channels));
-      for (int64_t c = 0; c < channels; ++c) gated[c] = input[c] * gate[c];
+      int64_t c = 0;
+      for (; c + kLanes<A> <= channels; c += kLanes<A>) {
+        prefetch(input + c, 2048);
+        store(gated + c, load(input + c) * load(gate + c));
+      }
+      for (; c < channels; ++c) gated[c] = input[c] * gate[c];
     }
     return count;
   }

@@ -1,7 +1,5 @@
 #include "cpu/conv/gemm.h"
 
-#include <array>
-
 namespace torchragged::conv {
 namespace {
 
@@ -30,6 +28,11 @@ void multiply_rows(const RowProduct<A>& p) {
       const Vector<A> bias = load(p.bias + v * kLanes<A>);
       TR_UNROLL for (int row = 0; row < kRows; ++row) tile.sums[row][v] = bias;
     }
+    for (int row = 0; p.to_residual != 0 && row < kRows; ++row) {
+      TR_UNROLL for (int64_t byte = 0; byte < kWidth * int64_t{sizeof(A)}; byte += 64) {
+        prefetch(p.outputs[first + row] + p.output_offset, p.to_residual + byte);
+      }
+    }
     const A* panel = p.panel;
     for (int64_t segment = 0; segment < p.segments; ++segment) {
       const A* const* rows = p.rows + segment * p.pitch + first;
@@ -57,16 +60,6 @@ void multiply_rows(const RowProduct<A>& p) {
         store_first(output + kLast, tile.sums[row][kVectors - 1], p.used - kLast);
       }
     }
-  }
-}
-
-template <class A, int kCount>
-TR_HD A sum_lanes(Vector<A, kCount> value) {
-  if constexpr (kCount == 1) {
-    return value;
-  } else {
-    const auto halves = bit_cast<std::array<Vector<A, kCount / 2>, 2>>(value);
-    return sum_lanes<A, kCount / 2>(halves[0] + halves[1]);
   }
 }
 

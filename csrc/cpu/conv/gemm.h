@@ -41,6 +41,7 @@ struct RowProduct {
   int64_t width, used;  // Only the first `used` columns are stored.
   A* const* outputs;
   int64_t output_offset;
+  int64_t to_residual;  // If not 0, the bytes from an output to memory that is read after it.
 };
 
 // Memory that is needed soon, and is fetched `step` bytes further with each step of a product.

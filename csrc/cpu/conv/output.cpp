@@ -10,16 +10,13 @@ namespace {
 template <class A, Activation kActivation>
 void finish_sums(A* __restrict sums, const A* __restrict residual, int64_t count) {
   if constexpr (std::is_same_v<A, float>) {
-    int64_t i = 0;
-    for (; i + kLanes<A> <= count; i += kLanes<A>) {
-      const Floats sum = residual ? load(sums + i) + load(residual + i) : load(sums + i);
-      store(sums + i, activated<kActivation>(sum));
-    }
+    const int64_t i = activate_vectors<kActivation>(sums, residual, count);
     if (i == count) return;
-    Floats rest{};
+    Floats rest[1]{};
     for (int64_t lane = 0; i + lane < count; ++lane)
-      rest[lane] = residual ? sums[i + lane] + residual[i + lane] : sums[i + lane];
-    store_first(sums + i, activated<kActivation>(rest), count - i);
+      rest[0][lane] = residual ? sums[i + lane] + residual[i + lane] : sums[i + lane];
+    apply<kActivation>(rest);
+    store_first(sums + i, rest[0], count - i);
   } else {
     for (int64_t i = 0; i < count; ++i)
       sums[i] = activate(residual ? sums[i] + residual[i] : sums[i], kActivation);
@@ -42,6 +39,15 @@ void write_means(const Pass& pass, int32_t image, int64_t channel, int64_t count
 }
 
 }  // namespace
+
+void finish_pixels(const Pass& pass, int64_t pixel, int64_t count) {
+  if (!pass.residual && pass.activation == Activation::kNone) return;
+  const int64_t offset = pixel * pass.out_channels();
+  const auto* residual = static_cast<const float*>(pass.residual);
+  kFinishers<float>[static_cast<int>(pass.activation)](static_cast<float*>(pass.output) + offset,
+                                                       residual ? residual + offset : nullptr,
+                                                       count* pass.out_channels());
+}
 
 SharedSums::SharedSums(Context& context, const Pass& pass, int64_t parts)
     : pass_(pass), slots_(pass.pooled ? 2 * parts : 0) {

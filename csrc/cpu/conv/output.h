@@ -24,6 +24,9 @@ class SharedSums {
   int32_t* images_ = nullptr;
 };
 
+// Residual and activation for a run of whole pixels whose float32 sums are in the output.
+void finish_pixels(const Pass& pass, int64_t pixel, int64_t count);
+
 // One thread's way out for at most `channels` output channels at a time.
 template <class A>
 class Output {
@@ -36,6 +39,12 @@ class Output {
 
   // Whether sums can be stored straight into the output.
   static bool is_direct(const Pass& pass) { return !pass.pooled && !is_narrow(pass.dtype); }
+
+  // For RowProduct.
+  int64_t to_residual() const {
+    if (!pass_.residual || !is_direct(pass_)) return 0;
+    return reinterpret_cast<intptr_t>(pass_.residual) - reinterpret_cast<intptr_t>(pass_.output);
+  }
 
   void begin(int64_t part, int64_t channel, int64_t channels);
   // Where a pixel's sums belong, if the output is direct.

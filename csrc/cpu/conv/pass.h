@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "common/conv.h"
@@ -87,6 +88,10 @@ void weight_grad_direct(Context& context, const WeightPass& p);
 // Returns false for a layer that it has no loops for.
 bool convolve_bands(Context& context, const BandPass& p);
 
+// For float32 with few outputs in a group. Both return false to leave the pass to another path.
+bool convolve_planes(Context& context, const Pass& pass);
+bool weight_grad_planes(Context& context, const WeightPass& p);
+
 // For float32 and the 16-bit types. Both return false to leave the pass to the direct path.
 bool convolve_winograd(Context& context, const Pass& pass);
 bool weight_grad_winograd(Context& context, const WeightPass& p);
@@ -100,6 +105,16 @@ constexpr int64_t spaced(int64_t count) {
   constexpr int64_t kLine = 64 / sizeof(A);
   return count <= 4 * kLine ? round_up(count, kLanes<A>)
                             : (ceil_div(count, kLine) / 2 * 2 + 1) * kLine;
+}
+
+template <class A, int kCount = kLanes<A>>
+TR_HD A sum_lanes(Vector<A, kCount> value) {
+  if constexpr (kCount == 1) {
+    return value;
+  } else {
+    const auto halves = bit_cast<std::array<Vector<A, kCount / 2>, 2>>(value);
+    return sum_lanes<A, kCount / 2>(halves[0] + halves[1]);
+  }
 }
 
 // view_elements for the output's gradient, readable up to a whole number of vectors. What follows

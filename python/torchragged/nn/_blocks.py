@@ -69,9 +69,7 @@ def may_run() -> bool:
         return False
     if _compat.has_global_hooks() or _compat.has_dispatch_mode() or _compat.in_forward_ad():
         return False
-    return not (
-        _C.get_option("exact") or _C.get_option("emulated") or _C.get_option("conv_bands") < 0
-    )
+    return not (_C.get_option("exact") or _C.get_option("emulated"))
 
 
 def is_fused_convolution(module: Any) -> bool:
@@ -168,7 +166,7 @@ def squeezed(expand: Step | None, depthwise: Step, x: Tensor) -> tuple[Tensor, T
     return output, output.mean((-2, -1), keepdim=True)
 
 
-def gated(project: Step, first: Tensor, second: Tensor, *residual: Tensor) -> Tensor:
+def gated(project: Step, first: Any, second: Any, *residual: Tensor) -> Tensor:
     """A 1x1 layer on `first * second`, of which one may be a gate, `[N, C, 1, 1]`."""
     x, gate = (first, second) if type(first) is RaggedBatch else (second, first)
     with _compat.as_packed():
