@@ -32,11 +32,15 @@ TR_HD void copy_bytes(char* to, const char* from, int64_t bytes) {
   }
 }
 
+// The processor's own prefetcher loses track of rows that are read backwards.
 template <int64_t kBytes>
 void gather_pixels(char* to, const char* from, const int32_t* sources, int32_t first,
                    int32_t last) {
-  for (int32_t x = first; x < last; ++x)
+  const bool backwards = sources[last - 1] < sources[first];
+  for (int32_t x = first; x < last; ++x) {
+    if (kBytes >= 8 && backwards) prefetch(from, kPrefetchBytes + x * kBytes, 1);
     memcpy(to + x * kBytes, from + sources[x] * kBytes, kBytes);
+  }
 }
 
 class CopyWorker {
@@ -86,7 +90,9 @@ class CopyWorker {
         gather_pixels<sizeof(Pixel)>(to, from, sources, first, last);
       });
     }
+    const bool backwards = columns.scattered && sources[last - 1] < sources[first];
     for (int32_t x = first; x < last;) {
+      if (backwards) prefetch(from, kPrefetchBytes + x * pixel_bytes, pixel_bytes);
       const int32_t end = std::min(run_ends[x], last);
       if (sources[x] < 0) {
         fill(to + x * pixel_bytes, (end - x) * pixel_bytes);

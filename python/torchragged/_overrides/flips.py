@@ -40,11 +40,8 @@ def _holds_pixels(packed: Packed) -> bool:
 
 def _reversed_sides(packed: Packed, steps: list[int]) -> Packed:
     geometry, values = packed.geometry, packed.values
-    backward = torch.tensor([step < 0 for step in steps], device="cpu")
-    lasts = (geometry.sizes - 1) * backward
-    # The strided copy fetches ahead along a row that it reads backwards, which wide pixels need.
-    is_wide = math.prod(packed.channels()) * values.element_size() > 64
-    if not _holds_pixels(packed) or (is_wide and steps[-1] < 0):
+    lasts = (geometry.sizes - 1) * torch.tensor([step < 0 for step in steps], device="cpu")
+    if not _holds_pixels(packed):
         return region(packed, lasts, geometry, steps)
     # A frame takes a fraction of the host time that a strided copy's plan does.
     frame = geometry.sizes, geometry.sizes, geometry.pixels, lasts, steps
