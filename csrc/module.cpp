@@ -22,6 +22,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("set_option", &tr::set_option);
   module.def("add_to_option", &tr::add_to_option);
   module.def("get_option", [](const std::string& name) { return tr::get_option(name.c_str()); });
+  module.def("count_note_readers", &tr::count_note_readers);
+  module.def("take_notes", &tr::take_notes);
   module.def("empty_cache", &tr::empty_cache);
   module.def("table_uploads", &tr::table_uploads);
 }

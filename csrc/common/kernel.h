@@ -54,6 +54,8 @@ class Context {
   // A setting made through `_C.set_option`, or 0.
   virtual int64_t option(const char* name) const = 0;
   virtual int threads() const = 0;
+  // Names the path that a kernel took, for `torchragged.trace`. Not for use in a parallel body.
+  virtual void note(const char* /*path*/) const {}
 
   template <class T>
   T* scratch(int64_t count) {

@@ -96,20 +96,24 @@ Pass backward_pass(const ConvInputGrad& p) {
 void convolve(Context& context, Pass pass) {
   pass.exact = context.option("exact") != 0;
   if (pass.dtype == Dtype::kFloat64) return convolve_direct<double>(context, pass);
-  if (!pass.exact && convolve_planes(context, pass)) return;
+  if (pass.exact) return convolve_direct<float>(context, pass);
+  if (convolve_planes(context, pass)) return context.note("planes");
   // On its own, a depthwise layer wins back the copy into a band only with a large window.
   const Axis& x = pass.phases[0].x;
   const bool large = pass.groups >= kLanes<float> && x.taps >= 5 && x.stride == 1;
-  if (large && !pass.exact && convolve_bands(context, {pass, nullptr, nullptr, nullptr})) return;
-  if (pass.exact || !convolve_winograd(context, pass)) convolve_direct<float>(context, pass);
+  if (large && convolve_bands(context, {pass, nullptr, nullptr, nullptr})) {
+    return context.note("bands");
+  }
+  if (convolve_winograd(context, pass)) return context.note("Winograd");
+  convolve_direct<float>(context, pass);
 }
 
 void weight_grad(Context& context, const WeightPass& p) {
   if (p.pass.dtype == Dtype::kFloat64) return weight_grad_direct<double>(context, p);
-  if (context.option("exact") ||
-      !(weight_grad_planes(context, p) || weight_grad_winograd(context, p))) {
-    weight_grad_direct<float>(context, p);
-  }
+  if (context.option("exact")) return weight_grad_direct<float>(context, p);
+  if (weight_grad_planes(context, p)) return context.note("planes");
+  if (weight_grad_winograd(context, p)) return context.note("Winograd");
+  weight_grad_direct<float>(context, p);
 }
 
 }  // namespace

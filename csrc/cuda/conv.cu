@@ -49,21 +49,32 @@ class Slices {
 void run(Context& context, Pass pass) {
   std::optional<Slices> slices;
   if (!pass.output.pooled) slices.emplace(context, pass.layer);
-  if (try_depthwise(context, pass)) return;
-  if (!is_matrix_product(pass.layer)) return run_direct(context, pass);
+  if (try_depthwise(context, pass)) return context.note("depthwise");
+  if (!is_matrix_product(pass.layer)) {
+    context.note("plain loops");
+    return run_direct(context, pass);
+  }
+  if (!pass.layer.volumes) {
+    if (try_stem(context, pass)) return context.note("stem");
+    if (try_few_outputs(context, pass)) return context.note("few outputs");
+    // The batch decides the tile. Every tile runs the same mma.sync, but a wgmma of its own shape.
+    if (!context.option("exact") && try_wgmma(context, pass)) return context.note("wgmma");
+  }
+  context.note("matrix product");
   if (pass.layer.volumes) return run_volume_gemm(context, pass);
-  if (try_stem(context, pass) || try_few_outputs(context, pass)) return;
-  // The batch decides the tile. Every tile runs the same mma.sync, but a wgmma of its own shape.
-  if (!context.option("exact") && try_wgmma(context, pass)) return;
   pass.input_grad ? run_input_grad_gemm(context, pass) : run_forward_gemm(context, pass);
 }
 
 void run_weight_grad(Context& context, ConvWeightGrad p) {
   const Slices slices(context, p.layer);
-  if (try_depthwise(context, p)) return;
-  if (!is_matrix_product(p.layer)) return run_direct(context, p);
-  if (p.layer.volumes) return run_volume_gemm(context, p);
-  if (!try_stem(context, p)) run_weight_grad_gemm(context, p);
+  if (try_depthwise(context, p)) return context.note("depthwise");
+  if (!is_matrix_product(p.layer)) {
+    context.note("plain loops");
+    return run_direct(context, p);
+  }
+  if (!p.layer.volumes && try_stem(context, p)) return context.note("stem");
+  context.note("matrix product");
+  p.layer.volumes ? run_volume_gemm(context, p) : run_weight_grad_gemm(context, p);
 }
 
 void run_forward(Context& context, const ConvForward& p, bool pooled) {

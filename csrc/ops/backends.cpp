@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
 #include <map>
 #include <utility>
 
@@ -18,6 +19,10 @@ struct Backend {
 
 Backend cpu_backend, cuda_backend;
 std::map<std::string, int64_t, std::less<>> options;
+
+constexpr size_t kMostNotes = 64;  // A thread that nobody traces never takes its notes.
+std::atomic<int> note_readers;
+thread_local std::vector<std::string> notes;
 
 }  // namespace
 
@@ -51,6 +56,14 @@ void add_to_option(const std::string& name, int64_t change) {
   const auto lock = lock_process_state();
   options[name] += change;
 }
+
+void note(const char* text) {
+  if (note_readers > 0 && notes.size() < kMostNotes) notes.emplace_back(text);
+}
+
+void count_note_readers(int change) { note_readers += change; }
+
+std::vector<std::string> take_notes() { return std::exchange(notes, {}); }
 
 int64_t get_option(const char* name) {
   const auto lock = lock_process_state();

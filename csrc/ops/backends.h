@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace torchragged {
 
@@ -15,6 +16,12 @@ void* find_kernel(bool cuda, const char* symbol);
 int64_t set_option(const std::string& name, int64_t value);
 void add_to_option(const std::string& name, int64_t change);
 int64_t get_option(const char* name);
+
+// What this thread's kernels and copies have noted since it last took the notes. Notes are kept
+// only while there is a reader.
+void note(const char* text);
+void count_note_readers(int change);
+std::vector<std::string> take_notes();
 
 // How many tables were not in the cache of table_cache.h.
 int64_t table_uploads();

@@ -218,12 +218,15 @@ bool Call::runs_cuda_kernels() const { return main_operand_.is_cuda() || option(
 void* Call::keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)).data_ptr(); }
 
 const void* Call::contiguous(const Tensor& tensor) {
-  if (!tensor.is_contiguous()) return keep(torch::stable::contiguous(tensor));
   // A slice of a batch may start anywhere, and CUDA kernels add in another order if it is
   // unaligned.
   const bool aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
-  if (!aligned && option("exact") && runs_cuda_kernels()) return keep(torch::stable::clone(tensor));
-  return tensor.const_data_ptr();
+  if (tensor.is_contiguous() && (aligned || !option("exact") || !runs_cuda_kernels())) {
+    return tensor.const_data_ptr();
+  }
+  note("copied an operand");
+  return keep(tensor.is_contiguous() ? torch::stable::clone(tensor)
+                                     : torch::stable::contiguous(tensor));
 }
 
 }  // namespace torchragged

@@ -51,12 +51,14 @@ class Call final : public Context {
   template <class Params>
   void run(const Params& params) {
     using Kernel = void (*)(Context&, const Params&);
+    note(Params::kSymbol);
     reinterpret_cast<Kernel>(find_kernel(main_operand_.is_cuda(), Params::kSymbol))(*this, params);
   }
 
   void* scratch_bytes(int64_t bytes) override;
   const void* upload_bytes(const void* host, int64_t bytes) override;
   int64_t option(const char* name) const override { return get_option(name); }
+  void note(const char* path) const override { torchragged::note(path); }
   int threads() const override { return static_cast<int>(torch::stable::get_num_threads()); }
 
  private:

@@ -86,13 +86,15 @@ std::tuple<Tensor, Tensor> conv2d_block(
 
 }  // namespace
 
-TR_OP(conv2d_gated,
-      "(Tensor input, Tensor gate, Tensor weight, Tensor? bias, Tensor? residual, Tensor sizes, "
-      "int activation) -> Tensor")
-TR_OP(conv2d_block,
-      "(Tensor input, Tensor? expand_weight, Tensor? expand_bias, Tensor weight, Tensor? bias, "
-      "Tensor? project_weight, Tensor? project_bias, Tensor? residual, Tensor sizes, "
-      "Tensor inner_sizes, Tensor out_sizes, int inner_pixels, int out_pixels, "
-      "int[] expand_window, int[] window, int[] activations, bool averaged) -> (Tensor, Tensor)")
+TR_CPU_OP(
+    conv2d_gated,
+    "(Tensor input, Tensor gate, Tensor weight, Tensor? bias, Tensor? residual, Tensor sizes, "
+    "int activation) -> Tensor")
+TR_CPU_OP(
+    conv2d_block,
+    "(Tensor input, Tensor? expand_weight, Tensor? expand_bias, Tensor weight, Tensor? bias, "
+    "Tensor? project_weight, Tensor? project_bias, Tensor? residual, Tensor sizes, "
+    "Tensor inner_sizes, Tensor out_sizes, int inner_pixels, int out_pixels, "
+    "int[] expand_window, int[] window, int[] activations, bool averaged) -> (Tensor, Tensor)")
 
 }  // namespace torchragged

@@ -3,12 +3,6 @@
 #include "common/prelu.h"
 #include "ops/call.h"
 
-#define TR_CPU_OP(function, signature)                                                      \
-  STABLE_TORCH_LIBRARY_FRAGMENT(torchragged, library) { library.def(#function signature); } \
-  STABLE_TORCH_LIBRARY_IMPL(torchragged, CPU, library) {                                    \
-    library.impl(#function, TORCH_BOX(&(function)));                                        \
-  }
-
 namespace torchragged {
 namespace {
 

@@ -1,5 +1,5 @@
-// Reuses the memory of large CPU results once torch has freed them. malloc hands such memory back to
-// the system, and faulting it in again can take longer than computing the result.
+// Reuses the memory of large CPU results once torch has freed them. malloc hands such memory back
+// to the system, and faulting it in again can take longer than computing the result.
 #pragma once
 
 #include "ops/tensors.h"

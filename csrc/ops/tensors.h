@@ -9,13 +9,16 @@
 #include <vector>
 
 // Registers `function` as torchragged::function for CPU and CUDA tensors.
-#define TR_OP(function, signature)                                                          \
+#define TR_CPU_OP(function, signature)                                                      \
   STABLE_TORCH_LIBRARY_FRAGMENT(torchragged, library) { library.def(#function signature); } \
   STABLE_TORCH_LIBRARY_IMPL(torchragged, CPU, library) {                                    \
     library.impl(#function, TORCH_BOX(&(function)));                                        \
-  }                                                                                         \
-  STABLE_TORCH_LIBRARY_IMPL(torchragged, CUDA, library) {                                   \
-    library.impl(#function, TORCH_BOX(&(function)));                                        \
+  }
+
+#define TR_OP(function, signature)                        \
+  TR_CPU_OP(function, signature)                          \
+  STABLE_TORCH_LIBRARY_IMPL(torchragged, CUDA, library) { \
+    library.impl(#function, TORCH_BOX(&(function)));      \
   }
 
 namespace torchragged {

@@ -179,6 +179,7 @@ class Worker {
 template <class A>
 void convolve_direct(Context& context, const Pass& pass) {
   Plan<A> plan(context, pass);
+  context.note(plan.depthwise ? "depthwise" : plan.dots ? "dot products" : "matrix product");
   const SharedSums shared(context, pass, plan.parts.pieces());
   plan.shared = &shared;
   run_jobs<Worker<A>>(context, plan, plan.threads, plan.blocks.count() * plan.parts.pieces());

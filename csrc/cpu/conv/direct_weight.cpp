@@ -175,6 +175,7 @@ class Worker {
 template <class A>
 void weight_grad_direct(Context& context, const WeightPass& p) {
   Plan<A> plan(context, p);
+  context.note(plan.depthwise ? "depthwise" : "matrix product");
   const WeightSums<A> sums(context, p, plan.blocks, plan.parts.pieces());
   plan.sums = &sums;
   run_jobs<Worker<A>>(context, plan, plan.threads, sums.jobs());
