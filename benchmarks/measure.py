@@ -16,6 +16,7 @@ from torch import Tensor
 
 from benchmarks.settings import Settings
 from benchmarks.workloads import STEPS
+from torchragged import _backends
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs between the rows of a table.
 
@@ -24,7 +25,6 @@ Contender = Callable[[int], Step]  # Builds a round's input, which is not timed.
 
 _FEWEST_ROUNDS = {"quick": 2, "default": 3, "long": 7}
 _SECONDS_A_ROW = {"quick": 0.0, "default": 0.2, "long": 2.0}
-_TOO_SLOW_TO_REPEAT = 2.0
 
 
 @dataclass
@@ -91,7 +91,8 @@ def allocated(step: Step, device: torch.device) -> tuple[int, int, Any]:
         result = step()
         peak, held = torch.cuda.max_memory_allocated(device), torch.cuda.memory_allocated(device)
         return peak - before, held - before, result
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    uncached = _backends.options(cache_bytes=0)  # The profiler would miss memory that is reused.
+    with uncached, torch.autograd.profiler.profile(profile_memory=True) as profile:
         result = step()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
@@ -124,10 +125,9 @@ def race(
                 continue
             if settings.cuda:
                 timed(name, STEPS - 1)()  # cuDNN's search takes memory that no later step needs.
-            timings.peak_bytes[name], _, seconds = allocated(timed(name, 0), device)
-            if name == "padded" and seconds > _TOO_SLOW_TO_REPEAT and not settings.long:
-                timings.seconds[name].append(seconds)
-                names.remove(name)
+            timings.peak_bytes[name] = allocated(timed(name, 0), device)[0]
+        if memory and not settings.cuda:
+            timed(names[0], STEPS - 1)()  # Measuring left our cache of memory cold.
         deadline = time.perf_counter() + _SECONDS_A_ROW[settings.effort]
         fewest = max(_FEWEST_ROUNDS[settings.effort], 0 if settings.quick else rounds)
         for index in range(1, STEPS - 1):

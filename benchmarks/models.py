@@ -1,7 +1,7 @@
 """Whole models, in inference and training, against the rivals."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,7 @@ from benchmarks.report import Row, Table, speed_row
 from benchmarks.rivals import CHANNELS_FIRST
 from benchmarks.settings import Settings
 from benchmarks.workloads import Workload, padding_ratio
+from torchragged import _backends
 
 Case = tuple[str, str, Workload]  # A model's name, a mode and a workload.
 
@@ -23,27 +24,36 @@ _RESNET_18_TARGETS = {
     ("crops", INFERENCE): {"yardstick": 1.0, "loop": 2.0},
     ("crops", TRAINING): {"yardstick": 1.0, "loop": 1.6},
 }
+_HANDICAPS = {"Winograd": {"conv_winograd": -1}, "reused memory": {"cache_bytes": 0}}
 
 
 def _targets(name: str, mode: str, workload: Workload, settings: Settings) -> dict[str, float]:
     cpu, cuda = {}, {}
     if name == "ResNet-18":
         cpu = _RESNET_18_TARGETS.get((workload.name, mode), {})
-    elif name != "conv-ReLU-pool":
+    else:
         cpu = dict.fromkeys(rivals.RIVALS, 1.0)
     if (name, mode, workload.name) == ("ResNet-50", TRAINING, "photos"):
         cuda = {"yardstick": 0.75, "padded": 2.5, "loop": 3.0}
     return settings.targets(cpu, cuda)
 
 
-def _row(name: str, mode: str, workload: Workload, fresh: bool, settings: Settings) -> Row:
+def _row(
+    name: str,
+    mode: str,
+    workload: Workload,
+    fresh: bool,
+    settings: Settings,
+    against: Sequence[str] = rivals.RIVALS,
+) -> Row:
     model, label = networks.build(name, settings), f"{name} {mode} {fresh}"
     sizes = rivals.step_sizes(workload, "ragged", 0, label)
     error = networks.check_model([model], model, mode, sizes, settings)
 
-    models = dict.fromkeys(["ragged", *rivals.RIVALS], model)
+    models = dict.fromkeys(["ragged", *against], model)
     headline = name == "ResNet-18" and workload is settings.workloads[0]
-    if fresh and not settings.cuda and (settings.long or (headline and not settings.quick)):
+    is_main = fresh and against is rivals.RIVALS
+    if is_main and not settings.cuda and (settings.long or (headline and not settings.quick)):
         models[CHANNELS_FIRST] = copy.deepcopy(model).to(memory_format=torch.contiguous_format)
 
     def prepare(rival: str, index: int) -> Step:
@@ -59,7 +69,7 @@ def _row(name: str, mode: str, workload: Workload, fresh: bool, settings: Settin
     }
     row = speed_row(
         timings,
-        _targets(name, mode, workload, settings) if fresh else {},
+        _targets(name, mode, workload, settings) if is_main else {},
         model=name,
         mode=mode,
         workload=str(workload),
@@ -69,6 +79,12 @@ def _row(name: str, mode: str, workload: Workload, fresh: bool, settings: Settin
     )
     row.cells["padding"] = " / ".join(f"{ratio:.2f}" for ratio in padding.values())
     return row
+
+
+def _row_without(options: dict[str, int], case: Case, settings: Settings) -> Row:
+    with _backends.options(**options):
+        row = _row(*case, True, settings, ("yardstick", "loop"))
+    return Row(row.cells, row.figures | {"options": options})
 
 
 def tables(settings: Settings) -> Iterator[Table]:
@@ -101,3 +117,20 @@ def tables(settings: Settings) -> Iterator[Table]:
         columns,
         cases(repeated, fresh=False),
     )
+    if settings.cuda:
+        return
+    for title, options in _HANDICAPS.items():
+        yield Table(
+            f"Models without {title}",
+            "As in the first table, without something that torch's own kernels lack.",
+            ["ragged", "yardstick", "loop"],
+            [
+                (
+                    f"{name} {mode}, {own}",
+                    partial(_row_without, options, (name, mode, own), settings),
+                )
+                for name in ("ResNet-18", "ResNet-50")
+                for own in [networks.affordable(name, first, settings)]
+                for mode in MODES
+            ],
+        )

@@ -21,6 +21,7 @@ _LONGEST_BAR = 3.5  # A longer one is cut, and its label says how long it is.
 
 def draw(results: dict[str, Any], path: Path) -> None:
     rows = [row for row in results["rows"] if row.get("model") == "ResNet-18" and row["fresh"]]
+    rows = [row for row in rows if "options" not in row]
     if not rows:
         raise ValueError("nothing to plot: the run has no ResNet-18 row of the part `models`")
     modes = list(dict.fromkeys(row["mode"] for row in rows))

@@ -44,7 +44,7 @@ class Table:
 
 def _spread(seconds: Sequence[float]) -> str:
     low, median, high = np.percentile(seconds, [25, 50, 75])
-    return "(once)" if len(seconds) == 1 else f"±{(high - low) / 2 / median:.0%}"
+    return f"±{(high - low) / 2 / median:.0%}"
 
 
 def _in_units(value: float, units: Sequence[tuple[float, str]]) -> str:

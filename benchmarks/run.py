@@ -5,6 +5,7 @@ Prints Markdown. Exits with 1 if an output was wrong or a row failed; a missed t
 
 import argparse
 import json
+import os
 import platform
 import sys
 import time
@@ -15,6 +16,11 @@ from typing import Any
 import torch
 
 if __name__ == "__main__":
+    # We ask for huge pages under large results. These do so for torch and the engines, and are
+    # read as a process starts.
+    huge_pages = {"THP_MEM_ALLOC_ENABLE": "1", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    if not huge_pages.keys() <= os.environ.keys():
+        os.execve(sys.executable, sys.orig_argv, huge_pages | dict(os.environ))
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from benchmarks import (
@@ -131,7 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     effort = parser.add_mutually_exclusive_group().add_argument
     flag: dict[str, Any] = {"dest": "effort", "action": "store_const", "default": "default"}
     effort("--quick", const="quick", help="small batches, two rounds and no targets", **flag)
-    effort("--long", const="long", help="more rounds; repeat and compile every model", **flag)
+    effort("--long", const="long", help="more rounds; compile every model", **flag)
     return parser
 
 

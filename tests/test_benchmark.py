@@ -140,10 +140,10 @@ def test_peak_and_held_memory_are_exact():
 
 
 def test_a_row_gives_ratios_of_medians_and_judges_targets():
-    timings = measure.Timings({"ragged": [1.0, 2.0, 9.0], "loop": [3.0] * 3, "padded": [8.0]})
+    timings = measure.Timings({"ragged": [1.0, 2.0, 9.0], "loop": [3.0] * 3, "padded": [6, 8, 10]})
     row = report.speed_row(timings, {"loop": 1.6, "padded": 2.5}, flops=1e11)
     assert row.cells["loop"] == "1.50x ±0%"
-    assert row.cells["padded"] == "4.00x (once)"
+    assert row.cells["padded"] == "4.00x ±12%"
     assert row.cells["rate"] == "50 GFLOP/s"
     assert [target.met for target in row.targets] == [False, True]
 
@@ -189,6 +189,8 @@ def test_a_run_on_a_file_of_sizes_prints_saves_and_plots(tmp_path, capsys):
         ("sampling", "Resize uint8 to 224"),
         ("sampling", "RoIAlign, adaptive"),
         ("fusion", "U-Net"),
+        ("engines", "MobileNetV2, 3 photos"),
+        ("models", "Winograd: ResNet-18 inference"),
         ("adapt", "resnet18"),
         ("exact", "conv-ReLU-pool"),
         ("collate", ""),
