@@ -38,6 +38,10 @@ def _is_card(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def _is_cpu(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
 def _has_wgmma(device: torch.device) -> bool:
     built = _is_card(device) and "sm_90a" in _C.CUDA_BUILD
     return built and torch.cuda.get_device_capability(device) == (9, 0)
@@ -94,10 +98,37 @@ def _epilogue(activation: str, backward: bool) -> Case:
     )
 
 
-def _fused_average(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    layer = nn.Conv2d(weight.shape[1], weight.shape[0], 1, device="meta")
+def _layer(weight: Tensor, bias: Tensor, groups: int = 1) -> nn.Module:
+    kind, kernel = nn.Conv3d if weight.dim() == 5 else nn.Conv2d, weight.shape[2]
+    channels = weight.shape[1] * groups, len(weight)
+    layer = kind(*channels, kernel, padding=kernel // 2, groups=groups, device="meta")
     layer.weight, layer.bias = nn.Parameter(weight), nn.Parameter(bias)
-    return fuse(nn.Sequential(layer, nn.ReLU(), nn.AdaptiveAvgPool2d(1)))(x)
+    return layer
+
+
+class _Gate(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * x.mean((2, 3), keepdim=True).sigmoid()
+
+
+def _mobile_block(gated: bool) -> Case:
+    def model(*p: Tensor) -> nn.Module:
+        layers = _layer(p[0], p[1]), nn.ReLU6(), _layer(p[2], p[3], 40), nn.SiLU()
+        return nn.Sequential(*layers, *[_Gate()] * gated, _layer(p[4], p[5]))
+
+    return replace(
+        conv(16, 40, 1),
+        name="gated block" if gated else "block",
+        function=lambda x, *p: fuse(model(*p))(x),
+        reference=lambda x, *p: model(*p)(x),
+        parameters=((40, 16, 1, 1), (40,), (40, 1, 3, 3), (40,), (24, 40, 1, 1), (24,)),
+        backward=False,
+    )
+
+
+def _fused_average(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    pool = nn.AdaptiveAvgPool3d(1) if weight.dim() == 5 else nn.AdaptiveAvgPool2d(1)
+    return fuse(nn.Sequential(_layer(weight, bias), nn.ReLU(), pool))(x)
 
 
 _FUSED_AVERAGE = replace(
@@ -105,6 +136,15 @@ _FUSED_AVERAGE = replace(
     name="relu and global average",
     function=_fused_average,
     reference=lambda x, w, b: F.conv2d(x, w, b).relu().mean((2, 3), keepdim=True),
+    backward=False,
+)
+
+
+_FUSED_VOLUME_AVERAGE = replace(
+    _conv3d(8, 16),
+    name="relu and global average of volumes",
+    function=_fused_average,
+    reference=lambda x, w, b: F.conv3d(x, w, b, padding=1).relu().mean((2, 3, 4), keepdim=True),
     backward=False,
 )
 
@@ -160,7 +200,7 @@ def _on_volumes(name: str, function: Callable[..., Tensor], **options: Any) -> l
 
 
 def _unpooled(x: Tensor) -> Tensor:
-    return F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2, output_size=x.shape)
+    return F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), [2] * 3, output_size=x.shape)
 
 
 def _attention(x: Tensor) -> Tensor:
@@ -263,7 +303,12 @@ FAMILIES = {
         _epilogue("sigmoid", backward=True),
         *(_epilogue(name, backward=False) for name in "relu relu6 silu gelu hardswish".split()),
         _FUSED_AVERAGE,
+        _FUSED_VOLUME_AVERAGE,
     ], tuple(PRECISIONS)),
+    "mobile blocks": Family([_mobile_block(False), _mobile_block(True)], ("float32",), _is_cpu),
+    "planes": Family([
+        conv(3, 3, 11, groups=3), conv(5, 2, 3, stride=2),
+    ], ("float32",), _is_cpu, {"conv_planes": 1}),
     "large tiles": Family(_RESNET_LAYERS, tuple(PRECISIONS), _is_card, {"wgmma": 0}),
     "wgmma": Family(_RESNET_LAYERS[1:], ("float16", "bfloat16"), _has_wgmma, {"wgmma": 1}),
     "pooling": Family([
@@ -346,7 +391,7 @@ FAMILIES = {
     # A card runs torch's own.
     "recurrent layers": Family([
         _recurrent("lstm", 4), _recurrent("gru", 3), _recurrent("rnn_tanh", 1),
-    ], ("float64", "float32"), lambda device: not _is_card(device)),
+    ], ("float64", "float32"), _is_cpu),
     "Normalize": Family([
         Case("floats", lambda x: _normalize(x, x.dtype), 3, reference=lambda x: 2 * x - 0.5),
         Case("bytes", lambda x: _normalize(_as_bytes(x), x.dtype), 3, backward=False,

@@ -74,7 +74,7 @@ def batch_norm(
     else:
         statistics = [dense(t, "batch_norm") for t in (running_mean, running_var, weight, bias)]
         if _suits_columns(values, statistics):
-            result = _scale_and_shift(values, *statistics, eps)
+            result = _scale_and_shift(values, statistics, eps)
         else:
             result = func(values, *statistics, False, momentum, eps)
     if packed.values.dim() > 2:
@@ -92,9 +92,8 @@ def _suits_columns(values: Tensor, statistics: list[Any]) -> bool:
     )
 
 
-def _scale_and_shift(
-    values: Tensor, mean: Tensor, variance: Tensor, weight: Any, bias: Any, eps: float
-) -> Tensor:
+def _scale_and_shift(values: Tensor, statistics: list[Any], eps: float) -> Tensor:
+    mean, variance, weight, bias = statistics
     whole = torch.tensor([[1, values.shape[0]]], device="cpu")
     scale = (variance + eps).rsqrt() if weight is None else weight * (variance + eps).rsqrt()
     shift = -mean * scale if bias is None else bias - mean * scale

@@ -95,7 +95,8 @@ class Resize(torch.nn.Module):
 
 
 def _positive(value: int, name: str, most: int = MAX_SIDE) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+    is_whole = hasattr(value, "__index__") and not isinstance(value, bool)
+    if not is_whole or getattr(value, "ndim", 0) > 0:
         raise TypeError(f"Resize: {name} takes whole numbers, not {value!r}")
     if not 1 <= value <= most:
         raise ValueError(f"Resize: {name} must be 1 to {most}, not {value}")
