@@ -24,7 +24,7 @@ def test_public_names():
     assert set(torchragged.__all__) == set(
         "Collate ImageFolder PixelBudgetSampler RaggedBatch adapt channel_stats collate "
         "coordinates decollate empty_cache exact_mode fuse is_exact_mode_enabled nn per_image "
-        "read_image set_exact_mode".split()
+        "read_image set_exact_mode trace".split()
     )
     assert set(torchragged.nn.__all__) == set(
         "Conv1d Conv2d Conv3d GlobalAvgPool1d GlobalAvgPool2d GlobalAvgPool3d Normalize Resize "
@@ -72,7 +72,7 @@ OBJECTS, FUNCTIONS = dict(public_objects()), dict(public_functions())
 NESTS = {("collate", "return"), ("Collate.__call__", "return"), ("decollate", "batch")}
 WITHOUT_TENSORS = set(
     "PixelBudgetSampler.set_epoch empty_cache exact_mode fuse is_exact_mode_enabled "
-    "set_exact_mode".split()
+    "set_exact_mode trace".split()
 )
 
 

@@ -7,6 +7,7 @@ from torchragged._coordinates import coordinates
 from torchragged._exact import exact_mode, is_exact_mode_enabled, set_exact_mode
 from torchragged._memory import empty_cache
 from torchragged._per_image import per_image
+from torchragged._trace import trace
 from torchragged.data.collation import Collate, collate
 from torchragged.data.files import ImageFolder, read_image
 from torchragged.data.records import decollate
@@ -32,4 +33,5 @@ __all__ = [
     "per_image",
     "read_image",
     "set_exact_mode",
+    "trace",
 ]

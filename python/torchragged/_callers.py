@@ -28,14 +28,14 @@ _ADVICE = {
 }
 
 
-def _stack() -> Iterator[tuple[str, FrameType]]:
+def stack() -> Iterator[tuple[str, FrameType]]:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         yield str(frame.f_globals.get("__name__")), frame
 
 
 def callers_from(*packages: str) -> Iterator[FrameType]:
-    return (frame for module, frame in _stack() if module.partition(".")[0] in packages)
+    return (frame for module, frame in stack() if module.partition(".")[0] in packages)
 
 
 def advice(usual: str) -> str:
@@ -43,7 +43,7 @@ def advice(usual: str) -> str:
     if is_dynamo_compiling():
         return usual
     others = (
-        name for name, _ in _stack() if not name.startswith(("torchragged.", "torch.overrides"))
+        name for name, _ in stack() if not name.startswith(("torchragged.", "torch.overrides"))
     )
     return _ADVICE.get(next(others, ""), usual)
 

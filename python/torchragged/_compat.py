@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils import checkpoint
+from torch.utils import _python_dispatch, checkpoint
 
 # Inside this guard a batch is its packed [P, C] tensor. torch's guide to subclasses uses it.
 as_packed = torch._C.DisableTorchFunctionSubclass
@@ -40,7 +40,20 @@ def dispatch_mode_is_looking() -> bool:
 
 def has_dispatch_mode() -> bool:
     """Whether something like the FLOP counter watches each op."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    if torch._C._len_torch_dispatch_stack() == 0:
+        return False
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return not all(getattr(mode, "changes_no_choice", False) for mode in modes)
+
+
+# The only way to see each op that runs, in the backward pass too.
+DispatchMode = _python_dispatch.TorchDispatchMode
+
+
+def running_node() -> str:
+    """The name of the autograd node that this thread is running, if any."""
+    node = torch._C._current_autograd_node()
+    return "" if node is None else node.name()
 
 
 def _apply_to_both(module: Any, companion: Any, *args: Any, **kwargs: Any) -> Any:
