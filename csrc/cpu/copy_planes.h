@@ -200,20 +200,28 @@ PlaneCopy choose_lane_copy(const Plane& plane) {
   return copy_exact_cells<kBytes>;
 }
 
-// The choice also holds for a part of the plane, unless that cuts a loop of 4 or fewer.
-inline PlaneCopy choose_plane_copy(const Plane& plane) {
-  const int64_t cell = plane.cell;
-  if (plane.a.from == cell && plane.a.to == cell) return copy_runs;
+// For any strides.
+inline PlaneCopy choose_cell_copy(int64_t cell) {
   if (cell >= kCacheLine) return copy_wide_cells;
   if (cell > 32) return copy_odd_cells<32>;
   if (cell > 16) return copy_odd_cells<16>;
   if (cell == 16) return copy_exact_cells<16>;
   if (cell > 8) return copy_odd_cells<8>;
-  if (cell == 8) return choose_lane_copy<uint64_t>(plane);
+  if (cell == 8) return copy_exact_cells<8>;
   if (cell > 4) return copy_odd_cells<4>;
-  if (cell == 4) return choose_lane_copy<uint32_t>(plane);
+  if (cell == 4) return copy_exact_cells<4>;
   if (cell == 3) return copy_odd_cells<2>;
-  return cell == 2 ? choose_lane_copy<uint16_t>(plane) : choose_lane_copy<uint8_t>(plane);
+  return cell == 2 ? copy_exact_cells<2> : copy_exact_cells<1>;
+}
+
+// The choice also holds for a part of the plane, unless that cuts a loop of 4 or fewer.
+inline PlaneCopy choose_plane_copy(const Plane& plane) {
+  const int64_t cell = plane.cell;
+  if (plane.a.from == cell && plane.a.to == cell) return copy_runs;
+  if (cell == 8) return choose_lane_copy<uint64_t>(plane);
+  if (cell == 4) return choose_lane_copy<uint32_t>(plane);
+  if (cell == 2) return choose_lane_copy<uint16_t>(plane);
+  return cell == 1 ? choose_lane_copy<uint8_t>(plane) : choose_cell_copy(cell);
 }
 
 }  // namespace torchragged

@@ -43,6 +43,18 @@ void gather_pixels(char* to, const char* from, const int32_t* sources, int32_t f
   }
 }
 
+// For pixels of kSize to 2 * kSize bytes, such as three channels.
+template <int kSize>
+void gather_odd_pixels(char* to, const char* from, const int32_t* sources, int32_t first,
+                       int32_t last, int64_t bytes) {
+  const bool backwards = sources[last - 1] < sources[first];
+#pragma GCC unroll 4
+  for (int32_t x = first; x < last; ++x) {
+    if (kSize >= 8 && backwards) prefetch(from, kPrefetchBytes + x * bytes, 1);
+    copy_ends<kSize>(to + x * bytes, from + sources[x] * bytes, bytes);
+  }
+}
+
 class CopyWorker {
  public:
   CopyWorker(const Mapping& mapping, const AnyElement& fill)
@@ -89,6 +101,13 @@ class CopyWorker {
       return dispatch_size(static_cast<int32_t>(pixel_bytes), [&]<class Pixel>(Pixel) {
         gather_pixels<sizeof(Pixel)>(to, from, sources, first, last);
       });
+    }
+    if (columns.scattered && pixel_bytes < 32) {
+      const auto gather = pixel_bytes > 16  ? gather_odd_pixels<16>
+                          : pixel_bytes > 8 ? gather_odd_pixels<8>
+                          : pixel_bytes > 4 ? gather_odd_pixels<4>
+                                            : gather_odd_pixels<2>;
+      return gather(to, from, sources, first, last, pixel_bytes);
     }
     const bool backwards = columns.scattered && sources[last - 1] < sources[first];
     for (int32_t x = first; x < last;) {

@@ -56,6 +56,11 @@ def running_node() -> str:
     return "" if node is None else node.name()
 
 
+def is_view(tensor: Tensor) -> bool:
+    """torch has rules of its own for writing to a view that needs a gradient."""
+    return tensor._is_view()
+
+
 def _apply_to_both(module: Any, companion: Any, *args: Any, **kwargs: Any) -> Any:
     """`.to()` for the partly fused models that release 0.1.0 pickled, which name this function."""
     companion._apply(*args, **kwargs)

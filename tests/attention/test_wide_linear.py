@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from oracle import assert_close
-from torchragged._ops import pages
+from torchragged._ops import cpu_only, pages
 from torchragged._overrides import wide_linear
 
 SIZES = [(9, 7), (1, 1), (5, 12)]
@@ -91,10 +91,11 @@ def test_one_graph_serves_all_sizes(compiler):
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
 def test_gelu_on_huge_pages_has_torchs_bits(approximate, monkeypatch):
     monkeypatch.setattr(pages, "MIN_BYTES", 0)
+    monkeypatch.setattr(cpu_only, "MIN_ELEMENTS", 0)
     x = batch(SIZES, 8).requires_grad_()
     values = x.values().detach().requires_grad_()
     output, expected = (F.gelu(own, approximate=approximate) for own in (x, values))
-    assert output.grad_fn.name() == "_GeluBackward" and torch.equal(output.values(), expected)
+    assert output.grad_fn.name() == "ActivationBackward" and torch.equal(output.values(), expected)
     for further in False, True:
         grad, wanted = [
             torch.autograd.grad(y.square().sum(), own, retain_graph=True, create_graph=further)[0]

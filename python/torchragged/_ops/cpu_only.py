@@ -3,6 +3,7 @@
 Compiled code and CUDA have no such trouble, and keep torch's own.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchragged import _compat
 from torchragged._ops.registration import Gradients, Saved, register
 
 MOST_CHANNELS = 31  # As in csrc/common/narrow_softmax.h.
+MIN_ELEMENTS = 1 << 15  # With fewer, torch is done before one of our ops has been chosen.
 _FLOATS = torch.float32, torch.float16, torch.bfloat16
 
 
@@ -20,8 +22,24 @@ def _is_eager_on_cpu(values: Tensor) -> bool:
     return not is_dynamo_compiling() and values.is_cpu and not _compat.in_forward_ad()
 
 
+def is_large(values: Tensor) -> bool:
+    """For stand-ins that give torch's bits, so that a batch's size may decide between the two."""
+    if is_dynamo_compiling() or not values.is_cpu or _compat.has_dispatch_mode():
+        return False
+    return values.numel() >= MIN_ELEMENTS and not _compat.in_forward_ad()
+
+
+def own_gradient(function: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> Tensor:
+    """By torch's formula, which has derivatives in turn, at the cost of running it again."""
+    further = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Hooks on x must not see this pass, and a checkpoint may hand back an x without a graph.
+        x = x.view_as(x) if further and x.requires_grad else x.detach().requires_grad_()
+        return torch.autograd.grad(function(x), x, grad, create_graph=further)[0]
+
+
 def is_narrow(values: Tensor) -> bool:
-    """Whether `softmax` takes them."""
+    """Whether `softmax` and the reductions over channels take them."""
     if not _is_eager_on_cpu(values) or values.dim() != 2:
         return False
     return values.dtype in _FLOATS and 1 <= values.shape[1] <= MOST_CHANNELS

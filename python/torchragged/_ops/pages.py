@@ -1,61 +1,90 @@
-"""Huge pages under large results that torch's kernels fill on the CPU.
+"""Reused memory under large results that torch's kernels fill on the CPU.
 
-A result for all the tokens of a batch is too large for `malloc` to reuse, and faulting it in by
-small pages takes several times as long as an activation does. Our kernels ask for huge ones too.
+A result for a whole batch is too large for `malloc` to reuse, and faulting it in takes several
+times as long as an activation does. These come from the cache that our kernels' results use.
 """
 
-import ctypes
-import mmap
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from torchragged import _compat
+from torchragged._ops import cpu_only
+from torchragged._ops.registration import register
 
-HUGE_PAGE = 2 << 20
-MIN_BYTES = 8 * HUGE_PAGE
-_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Only Linux has it.
+MIN_BYTES = 4 << 20
 _aten = torch.ops.aten
+_reused_empty = register("reused_empty", lambda like, shape: like.new_empty(shape))
 
 
 def empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    tensor = like.new_empty(shape)
-    if _ADVICE is not None and tensor.is_cpu and tensor.nbytes >= MIN_BYTES:
-        start = tensor.data_ptr()
-        skipped = -start % HUGE_PAGE
-        length = max(tensor.nbytes - skipped, 0) // HUGE_PAGE * HUGE_PAGE
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(start + skipped), ctypes.c_size_t(length), _ADVICE
-        )
-    return tensor
+    if like.is_cpu and torch.Size(shape).numel() * like.element_size() >= MIN_BYTES:
+        return _reused_empty(like.detach(), shape)
+    return like.new_empty(shape)
 
 
-class _Gelu(torch.autograd.Function):
+class _Kernels(NamedTuple):
+    function: Callable[[Tensor], Tensor]
+    forward: Callable[..., Tensor]  # (x, out=)
+    backward: Callable[..., Tensor]  # (grad, what is saved, grad_input=)
+    saves_result: bool
+
+
+def _gelu(approximate: str) -> _Kernels:
+    kernels = F.gelu, _aten.gelu.out, _aten.gelu_backward.grad_input
+    function, forward, backward = [partial(kernel, approximate=approximate) for kernel in kernels]
+    return _Kernels(function, forward, backward, False)
+
+
+def _relu_backward(grad: Tensor, result: Tensor, **into: Tensor) -> Tensor:
+    return _aten.threshold_backward(grad, result, 0, **into)
+
+
+ACTIVATIONS = {
+    "relu": _Kernels(torch.relu, partial(torch.clamp_min, min=0), _relu_backward, True),
+    "sigmoid": _Kernels(torch.sigmoid, torch.sigmoid, _aten.sigmoid_backward, True),
+    "tanh": _Kernels(torch.tanh, torch.tanh, _aten.tanh_backward, True),
+    "silu": _Kernels(F.silu, _aten.silu.out, _aten.silu_backward.grad_input, False),
+    "gelu none": _gelu("none"),
+    "gelu tanh": _gelu("tanh"),
+}
+
+
+class Activation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, approximate: str) -> Tensor:
-        ctx.takes_packed_gradients, ctx.approximate = True, approximate
-        ctx.save_for_backward(x)
-        return _aten.gelu.out(x, approximate=approximate, out=empty(x, x.shape))
+    def forward(ctx: Any, x: Tensor, kernels: _Kernels) -> Tensor:
+        ctx.takes_packed_gradients, ctx.kernels = True, kernels
+        result = kernels.forward(x, out=empty(x, x.shape))
+        ctx.save_for_backward(result if kernels.saves_result else x)
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (x,) = ctx.saved_tensors
+        (saved,), kernels = ctx.saved_tensors, ctx.kernels
         with _compat.as_packed():
-            if torch.is_grad_enabled() or not _is_large(grad):
-                return _aten.gelu_backward(grad, x, approximate=ctx.approximate), None
-            into = {"approximate": ctx.approximate, "grad_input": empty(x, x.shape)}
-            return _aten.gelu_backward.grad_input(grad, x, **into), None
+            if not torch.is_grad_enabled():
+                return kernels.backward(grad, saved, grad_input=empty(saved, saved.shape)), None
+            if kernels.saves_result:
+                return kernels.backward(grad, saved), None
+            return cpu_only.own_gradient(kernels.function, saved, grad), None
 
 
-def _is_large(x: Tensor) -> bool:
-    if is_dynamo_compiling() or not x.is_cpu or x.nbytes < MIN_BYTES:
+def is_large(x: Tensor) -> bool:
+    if not cpu_only.is_large(x) or x.nbytes < MIN_BYTES:
         return False
-    return x.is_contiguous() and not _compat.in_forward_ad()
+    return x.is_floating_point() and x.is_contiguous()
+
+
+def activation(name: str, x: Tensor) -> Tensor:
+    """torch's, bit for bit."""
+    return Activation.apply(x, ACTIVATIONS[name])
 
 
 def gelu(x: Tensor, approximate: str) -> Tensor:
-    """torch's, bit for bit. It makes the widest tensor of a transformer's block."""
-    return _Gelu.apply(x, approximate) if _is_large(x) else F.gelu(x, approximate=approximate)
+    if is_large(x) and f"gelu {approximate}" in ACTIVATIONS:
+        return activation(f"gelu {approximate}", x)
+    return F.gelu(x, approximate=approximate)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchragged import _compat
 from torchragged._batch import RaggedBatch, alias, contents, parts, result_of, wrap, wrap_like
 from torchragged._matching import broadcast
+from torchragged._ops import columns
 from torchragged._overrides.arguments import (
     along_channel,
     batch_of,
@@ -287,9 +288,7 @@ def _repeat(input: Tensor, counts: Sequence[Any]) -> Tensor:
             packed = packed.like(packed.values.clone())
         elif packed.shape.is_channel(axis) and not isinstance(times, Dim):
             place, values = packed.shape.packed_axis(axis), packed.values
-            packed = packed.like(
-                values.repeat([times if k == place else 1 for k in range(values.dim())])
-            )
+            packed = packed.like(columns.repeat(values, place, times))
         else:
             packed = _repeated(packed, axis, times, inside=False)
     values = packed.values.clone() if packed is source else packed.values

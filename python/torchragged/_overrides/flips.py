@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchragged._batch import RaggedBatch, contents, wrap
 from torchragged._C import MAX_SIDE
+from torchragged._ops import columns
 from torchragged._ops.copy import strided_copy
 from torchragged._ops.resample import reframe
 from torchragged._overrides import items
@@ -59,7 +60,7 @@ def _flipped(packed: Packed, axes: tuple[int, ...]) -> Packed:
         result = _reversed_sides(result, steps)
     channels = packed.shape.packed_axes(axes)
     return result.like(
-        result.values.flip(channels) if channels or result is packed else result.values
+        columns.flip(result.values, channels) if channels or result is packed else result.values
     )
 
 

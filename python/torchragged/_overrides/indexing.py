@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchragged import _dynamo, _loans
 from torchragged._batch import RaggedBatch, contents, for_writing, parts, result_of, written
+from torchragged._ops import columns
 from torchragged._origin import Picked, write_back
 from torchragged._overrides import items, masks
 from torchragged._overrides.arguments import batch_of, refuse, within_items
@@ -147,7 +148,9 @@ def _along_channel(packed: Packed, axis: int, item: Any) -> Packed:
     place, values = packed.shape.packed_axis(axis), packed.values
     if _is_list(item):
         key = (*[ALL] * place, list(item) if isinstance(item, _SEQUENCES) else item)
-        return packed.copied(values[key], packed.geometry, packed.shape, Picked(key))
+        copy = columns.chosen(values, place, key[-1])
+        copy = values[key] if copy is None else copy
+        return packed.copied(copy, packed.geometry, packed.shape, Picked(key))
     if isinstance(item, slice):
         part, step = values[(*[ALL] * place, item)], 1 if item.step is None else item.step
     else:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchragged import _dynamo
 from torchragged._batch import RaggedBatch, contents, parts, result_of, wrap
 from torchragged._matching import joinable
+from torchragged._ops import columns
 from torchragged._overrides import items
 from torchragged._overrides.arguments import along_channel, batch_of, refuse, within_items
 from torchragged._overrides.indexing import along, crop
@@ -86,7 +87,7 @@ def joined(operands: list[Packed], axis: int, what: str) -> Packed:
     geometry = first.geometry
     for packed in operands:
         geometry = geometry.shared_with(packed.geometry)
-    values = torch.cat([packed.values for packed in operands], first.shape.packed_axis(axis))
+    values = columns.cat([packed.values for packed in operands], first.shape.packed_axis(axis))
     return Packed(values, geometry, first.shape.contiguous())
 
 

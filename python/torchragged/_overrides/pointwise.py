@@ -22,6 +22,7 @@ from torchragged._batch import (
 from torchragged._matching import constant_rows
 from torchragged._ops import cpu_only, pages
 from torchragged._ops.reduce import image_affine, wide_type
+from torchragged._overrides import large
 from torchragged._overrides.arguments import (
     along_channel,
     batch_of,
@@ -43,13 +44,13 @@ _ARITHMETIC = """
     abs absolute acos acosh addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2
     arctanh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
     bitwise_right_shift bitwise_xor ceil clamp clamp_max clamp_min clip copysign cos cosh deg2rad
-    digamma div divide entr eq erf erfc erfcx erfinv exp exp2 expit expm1 fix float_power floor
+    digamma entr eq erf erfc erfcx erfinv exp exp2 expit expm1 fix float_power floor
     floor_divide fmax fmin fmod frac gammaln gcd ge greater greater_equal gt heaviside hypot i0
     i0e i1 i1e igamma igammac isclose isfinite isinf isnan isneginf isposinf isreal lcm ldexp le
     lerp less less_equal lgamma log log10 log1p log2 log_ndtr logaddexp logaddexp2 logical_and
     logical_not logical_or logical_xor logit lt masked_fill maximum minimum multiply nan_to_num
     ndtr ndtri ne neg negative nextafter not_equal polygamma positive pow rad2deg reciprocal
-    remainder round rsqrt rsub sgn sign signbit sin sinc sinh sqrt square subtract tan true_divide
+    remainder round rsqrt rsub sgn sign signbit sin sinc sinh sqrt square subtract tan
     trunc xlog1py xlogy zeta complex conj_physical polar
 """
 _ACTIVATIONS = """
@@ -60,15 +61,16 @@ _RANDOM = "alpha_dropout bernoulli dropout poisson"
 _OPERATORS = """
     __abs__ __and__ __eq__ __floordiv__ __ge__ __gt__ __invert__ __le__ __lshift__ __lt__ __mod__
     __ne__ __neg__ __or__ __pos__ __pow__ __rand__ __rdiv__ __rfloordiv__ __rlshift__ __rmod__
-    __ror__ __rpow__ __rrshift__ __rshift__ __rsub__ __rtruediv__ __rxor__ __truediv__ __xor__
+    __ror__ __rpow__ __rrshift__ __rshift__ __rsub__ __rtruediv__ __rxor__ __xor__
 """
 _IN_PLACE_OPERATORS = """
     __iadd__ __iand__ __idiv__ __ifloordiv__ __ilshift__ __imod__ __imul__ __ior__ __ipow__
     __irshift__ __isub__ __itruediv__ __ixor__
 """
 _FILLS = "cauchy copy exponential fill geometric log_normal normal random uniform zero"
+_FOUR = "add sub mul div divide true_divide"
 _ALL = f"{_ARITHMETIC} {_ACTIVATIONS} {_RANDOM}"
-_IN_PLACE = " ".join(f"{name}_" for name in f"{_ALL} {_FILLS} add sub mul".split())
+_IN_PLACE = " ".join(f"{name}_" for name in f"{_ALL} {_FILLS} {_FOUR}".split())
 
 
 def _unaligned(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
@@ -119,10 +121,13 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     operands, dtypes = _unaligned(args, kwargs), []
     if operands is None:
         like, operands, kwargs, dtypes = _aligned(func, args, kwargs)
-        geometry, shape = like.geometry, like.shape
+        values, geometry, shape = like.values, like.geometry, like.shape
     else:
-        geometry, shape = args[0]._geometry, args[0]._shape
-    result = func(*operands, **kwargs)
+        values, geometry, shape = operands[0], args[0]._geometry, args[0]._shape
+    if is_dynamo_compiling() or values.numel() < cpu_only.MIN_ELEMENTS:
+        result = func(*operands, **kwargs)
+    else:
+        result = large.apply(func, values, operands, kwargs)
     if result is NotImplemented:  # As for `x == None`.
         return result
     if operands and result is operands[0]:  # As dropout that drops nothing.
@@ -146,9 +151,11 @@ def in_place(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
         )
     target = for_writing(input)
     operands, keywords = _unaligned((input, *args), kwargs), kwargs
+    is_done = False
     if operands is None:
         target, operands, keywords, _ = _aligned(func, (input, *args), kwargs, target)
-    if func(*operands, **keywords) is NotImplemented:
+        is_done = large.apply_in_place(func, target.values, operands, keywords)
+    if not is_done and func(*operands, **keywords) is NotImplemented:
         return NotImplemented
     written(target)
     return input
@@ -200,6 +207,17 @@ def subtract(func: Function, *args: Any, **kwargs: Any) -> Tensor:
         fused = _with_image_operand(args[0], args[1], name_of(func))
         if fused is not None:
             return _affine(args[0], fused[0], None, -fused[1])
+    return pointwise(func, *args, **kwargs)
+
+
+@override(*named("div divide true_divide __truediv__"))
+def divide(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    if len(args) == 2 and not kwargs and large.divides_by_image(*args):
+        fused = _with_image_operand(args[0], args[1], name_of(func))
+        if fused is not None:
+            (values, divisors), sizes = fused, args[0]._geometry.lines().sizes
+            result = large.divided_by_image(as_matrix(values), divisors, sizes)
+            return wrap_like(with_channels_of(result, values), args[0])
     return pointwise(func, *args, **kwargs)
 
 

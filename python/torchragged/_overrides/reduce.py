@@ -7,9 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchragged._batch import RaggedBatch, contents, result_of, wrap, wrap_like
 from torchragged._ops import cpu_only
+from torchragged._ops import rows as row_ops
 from torchragged._ops.softmax import item_softmax
 from torchragged._overrides import autocast, image_reductions
 from torchragged._overrides.along_axis import order_statistic, products, quantiles
@@ -51,6 +53,18 @@ def _each(function: Callable[[Tensor], Tensor], result: Any) -> Any:
     if isinstance(result, Tensor):
         return function(result)
     return type(result)([function(part) for part in result])
+
+
+def _or_ours(name: str | None, reduce: OnPacked) -> OnPacked:
+    """Lets the CPU's kernel of this name for a few channels go first, if there is one."""
+    if is_dynamo_compiling() or name not in row_ops.REDUCTIONS:
+        return reduce
+
+    def either(values: Tensor, axes: list[int], keepdim: bool) -> Any:
+        result = row_ops.reduced(name, values, axes, keepdim)
+        return reduce(values, axes, keepdim) if result is None else result
+
+    return either
 
 
 def _over_batch(packed: Packed, axes: tuple[int, ...], keepdim: bool, reduce: OnPacked) -> Any:
@@ -135,7 +149,10 @@ def sum_or_mean(
     each = image_reductions.total if what == "sum" else image_reductions.mean
     return _reduce(
         what, input, dim, keepdim,
-        lambda values, axes, keep: func(values, axes, keep, dtype=dtype),
+        _or_ours(
+            what if dtype is None else None,
+            lambda values, axes, keep: func(values, axes, keep, dtype=dtype),
+        ),
         lambda values, geometry, axes: each(values, geometry, axes, dtype),
     )  # fmt: skip
 
@@ -173,7 +190,8 @@ _PER_IMAGE: dict[str, PerImage] = {
 
 @override(*named("amax amin any all logsumexp"))
 def over_axes(func: Function, input: Any, dim: Any = None, keepdim: bool = False) -> Tensor:
-    return _reduce(name_of(func), input, dim, keepdim, func, _PER_IMAGE[name_of(func)])
+    what = name_of(func)
+    return _reduce(what, input, dim, keepdim, _or_ours(what, func), _PER_IMAGE[what])
 
 
 @override(*named("nansum nanmean"))
@@ -213,7 +231,8 @@ def vector_norm(
         values = autocast.for_op("norm", values) if dtype is None else values.to(dtype)
         return image_reductions.norm(values, geometry, axes, ord)
 
-    return _reduce("norm", x, dim, keepdim, packed, each)
+    name = "norm" if dtype is None and ord == 2 else None
+    return _reduce("norm", x, dim, keepdim, _or_ours(name, packed), each)
 
 
 @override(torch.norm, Tensor.norm)
@@ -372,7 +391,10 @@ def _one_axis(
     source = within_items(source, axis, what)
     if not source.shape.is_ragged(axis):
         packed = as_channel(source, axis)
-        result = func(packed.values, *k, packed.shape.packed_axis(axis), keepdim, **kwargs)
+        values, place = packed.values, packed.shape.packed_axis(axis)
+        result = None if kwargs else row_ops.along(what, values, place, keepdim)
+        if result is None:
+            result = func(values, *k, place, keepdim, **kwargs)
         return wrap_results(result, packed, (axis,))
     lines = lines_along(source, axis, what)
     rows = _along_lines(what, lines, k[0] if k else 0, kwargs.get("dtype"))
