@@ -34,6 +34,7 @@ from benchmarks import (
     host,
     memory,
     models,
+    operations,
     ops,
     products,
     sampling,
@@ -53,6 +54,7 @@ PARTS = {
     part.__name__.removeprefix("benchmarks."): part.tables
     for part in (
         ops,
+        operations,
         models,
         attention,
         products,

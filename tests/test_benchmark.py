@@ -180,6 +180,7 @@ def test_a_run_on_a_file_of_sizes_prints_saves_and_plots(tmp_path, capsys):
         ("ops", "3x3 72→72 depthwise"),
         ("ops", "batch norm"),
         ("ops", "merge windows"),
+        ("operations", "3 channels: Dice"),
         ("models", "conv-ReLU-pool"),
         ("attention", "crops"),
         ("products", "Gram"),
