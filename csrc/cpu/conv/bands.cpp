@@ -192,6 +192,7 @@ class Worker {
     product.missing = plan_.panels * kCell - plan_.channels;
     product.outputs = targets_;
     product.to_residual = output.to_residual();
+    product.cold_outputs = true;
     for_each_panel<float>(outputs, [&](int64_t column, int64_t width, int64_t used) {
       product.panel = plan_.project_weights(column);
       product.bias = plan_.project_bias() + column;

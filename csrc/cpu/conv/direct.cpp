@@ -12,6 +12,7 @@ namespace {
 
 constexpr int64_t kBlockBytes = int64_t{256} * 1024;
 constexpr int64_t kChunkPixels = 96;
+constexpr int64_t kLeastFetchingDepth = 24;  // A shallower product has no time to fetch in.
 
 template <class A>
 struct Plan {
@@ -151,6 +152,7 @@ class Worker {
     product.panel = weights;
     product.outputs = targets_;
     product.to_residual = output_.to_residual();
+    product.cold_outputs = Output<A>::is_direct(pass_) && product.depth >= kLeastFetchingDepth;
     for (int64_t group = 0; group < block.groups; ++group) {
       for_each_panel<A>(block.outputs, [&](int64_t column, int64_t width, int64_t used) {
         product.width = width;

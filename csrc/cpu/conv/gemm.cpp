@@ -18,35 +18,48 @@ struct Tile {
   }
 };
 
-template <class A, int kVectors>
+template <class A, int kVectors, bool kFetchesPanel>
 void multiply_rows(const RowProduct<A>& p) {
   constexpr int kRows = tile_height(kVectors), kWidth = kVectors * kLanes<A>;
   static_assert(kRowUnit % kRows == 0);
+  constexpr int64_t kBytes = kWidth * sizeof(A);
+  // All of a tile's outputs at once would be more fetches than a core can have under way.
+  const int64_t steps_for_a_row = ceil_div<int64_t>(p.depth, kRows);
+  const int64_t tiles = std::max<int64_t>(ceil_div<int64_t>(p.count, kRows), 1);
+  Stream next_panel(p.next_panel, kFetchesPanel ? std::min<int64_t>(kBytes / tiles, 64) : 0);
   for (int64_t first = 0; first < p.count; first += kRows) {
     Tile<A, kRows, kVectors> tile;
     TR_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Vector<A> bias = load(p.bias + v * kLanes<A>);
       TR_UNROLL for (int row = 0; row < kRows; ++row) tile.sums[row][v] = bias;
     }
-    for (int row = 0; p.to_residual != 0 && row < kRows; ++row) {
-      TR_UNROLL for (int64_t byte = 0; byte < kWidth * int64_t{sizeof(A)}; byte += 64) {
-        prefetch(p.outputs[first + row] + p.output_offset, p.to_residual + byte);
-      }
-    }
+    int fetched = p.cold_outputs ? 0 : kRows;
     const A* panel = p.panel;
     for (int64_t segment = 0; segment < p.segments; ++segment) {
       const A* const* rows = p.rows + segment * p.pitch + first;
       // The next tile's rows mostly follow this one's.
       Stream ahead(rows[kRows - 1] + p.row_offset + p.depth, kRows * sizeof(A));
       const int64_t end = p.row_offset + p.depth - (segment + 1 == p.segments ? p.missing : 0);
-      for (int64_t k = p.row_offset; k < end; ++k, panel += kWidth) {
-        ahead.advance();
-        tile.add_outer_product([&](int row) { return rows[row][k]; }, panel);
+      for (int64_t k = p.row_offset; k < end;) {
+        int64_t stop = end;
+        if (fetched < kRows) {
+          const A* output = p.outputs[first + fetched++] + p.output_offset;
+          TR_UNROLL for (int64_t byte = 0; byte < kBytes; byte += 64) {
+            prefetch(output, byte);
+            Stream::fetch(reinterpret_cast<uintptr_t>(output) + p.to_residual + byte);
+          }
+          stop = std::min(end, k + steps_for_a_row);
+        }
+        for (; k < stop; ++k, panel += kWidth) {
+          ahead.advance();
+          if constexpr (kFetchesPanel) next_panel.advance();
+          tile.add_outer_product([&](int row) { return rows[row][k]; }, panel);
+        }
       }
     }
     // So shallow a product waits for its stores, so fetch the lines of the next panel's.
     for (int row = 0; p.segments * p.depth <= 16 && row < kRows; ++row) {
-      prefetch(p.outputs[first + row] + p.output_offset, kWidth * sizeof(A));
+      prefetch(p.outputs[first + row] + p.output_offset, kBytes);
     }
     constexpr int kLast = kWidth - kLanes<A>;
     TR_UNROLL for (int row = 0; row < kRows; ++row) {
@@ -136,8 +149,14 @@ TR_HD void with_constant(int64_t value, const Body& body) {
 
 template <class A>
 void multiply(const RowProduct<A>& product) {
-  with_constant<kMaxPanelVectors>(product.width / kLanes<A>,
-                                  [&](auto vectors) { multiply_rows<A, vectors()>(product); });
+  // Tiles of narrower vectors have fewer products to hide another fetch behind.
+  if constexpr (std::is_same_v<A, float> && kVectorBytes == 64) {
+    if (product.next_panel && product.width == kPanelWidth<A>)
+      return multiply_rows<A, kPanelVectors, true>(product);
+  }
+  with_constant<kMaxPanelVectors>(product.width / kLanes<A>, [&](auto vectors) {
+    multiply_rows<A, vectors(), false>(product);
+  });
 }
 
 template <class A>

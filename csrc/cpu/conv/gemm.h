@@ -41,7 +41,10 @@ struct RowProduct {
   int64_t width, used;  // Only the first `used` columns are stored.
   A* const* outputs;
   int64_t output_offset;
-  int64_t to_residual;  // If not 0, the bytes from an output to memory that is read after it.
+  // What is not in the cache, and so is fetched while the sums are computed.
+  bool cold_outputs;
+  int64_t to_residual;  // From a cold output to memory that is read after it, in bytes. May be 0.
+  const A* next_panel;  // Of the same size as this one. May be null.
 };
 
 // Memory that is needed soon, and is fetched `step` bytes further with each step of a product.
@@ -51,9 +54,14 @@ class Stream {
   Stream(const void* start, int64_t step)
       : next_(reinterpret_cast<uintptr_t>(start)), step_(step) {}
 
-  TR_HD void advance() {
+  // Into the second-level cache.
+  static TR_HD void fetch(uintptr_t address) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): it runs past the buffer, as a pointer may not.
-    __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  }
+
+  TR_HD void advance() {
+    fetch(next_);
     next_ += step_;
   }
 

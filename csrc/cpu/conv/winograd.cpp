@@ -174,6 +174,7 @@ class Worker {
       product.row_offset = inputs_.offset(position);
       for_each_panel<float>(outputs, [&](int64_t column, int64_t width, int64_t) {
         product.panel = panels + position * panel_pitch(pass_, width);
+        product.next_panel = product.panel + panel_pitch(pass_, width);
         product.width = product.used = width;
         product.output_offset = position * product_pitch_ + first + column;
         multiply(product);
