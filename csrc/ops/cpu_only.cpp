@@ -1,4 +1,5 @@
 // Ops that stand in for kernels of torch's that are slow on [P, C] on the CPU.
+#include "common/along_side.h"
 #include "common/narrow_softmax.h"
 #include "common/prelu.h"
 #include "common/rows.h"
@@ -163,6 +164,46 @@ Tensor join_columns(const std::vector<Tensor>& sources, const Ints& columns) {
   return output;
 }
 
+// `sizes` has a row of SideSizes for each item, and `rows` are the result's.
+Tensor along_side(const Tensor& x, const OptionalTensor& grad, const Tensor& sizes, int64_t code,
+                  int64_t rows) {
+  Call call("along_side", x, Items::kLines);
+  check_operand(call);
+  call.check(code >= 0 && code < static_cast<int64_t>(SideWork::kCount), "unknown work ", code);
+  call.check(sizes.defined() && sizes.dim() == 2, "sizes must have two dimensions");
+  const auto work = static_cast<SideWork>(code);
+  const int64_t count = sizes.size(0), channels = x.size(1);
+  const auto* items =
+      static_cast<const SideSizes*>(call.read("sizes", sizes, {count, 3}, ScalarType::Long));
+  double whole = 0, reduced = 0;  // These cannot overflow.
+  for (const SideSizes& item : std::span(items, count)) {
+    call.check(std::min({item.outer, item.length, item.inner}) >= 0 &&
+                   std::max({item.outer, item.length, item.inner}) <= kMaxPixels,
+               "a size must be 0 to ", kMaxPixels);
+    const double lines = static_cast<double>(item.outer * item.inner);
+    whole += lines * static_cast<double>(item.length);
+    reduced += lines;
+  }
+  const bool spreads = work == SideWork::kSpreadSum || work == SideWork::kSpreadMean;
+  const bool keeps = work >= SideWork::kSoftmax;
+  call.check(!grad || work >= SideWork::kMax, "this work has no gradient kernel");
+  call.check(static_cast<double>(x.size(0)) == (spreads ? reduced : whole) &&
+                 static_cast<double>(rows) == (spreads || keeps || grad ? whole : reduced) &&
+                 reduced <= kMaxPixels,
+             "the sizes do not add up to ", x.size(0), " rows and a result of ", rows);
+  const Ints grad_shape = {keeps ? rows : static_cast<int64_t>(reduced), channels};
+  Tensor output = call.allocate({rows, channels});
+  const AlongSide params{.count = count,
+                         .channels = channels,
+                         .items = items,
+                         .work = work,
+                         .input = static_cast<const float*>(call.read_main_operand()),
+                         .grad = static_cast<const float*>(call.read("grad", grad, grad_shape)),
+                         .output = static_cast<float*>(output.data_ptr())};
+  if (output.numel() > 0) call.run(params);
+  return output;
+}
+
 // For torch's kernels to fill. `like` gives only the type.
 Tensor reused_empty(const Tensor& like, const Ints& shape) {
   const Call call("reused_empty", torch::stable::new_empty(like, {0, 1}));
@@ -177,6 +218,7 @@ TR_CPU_OP(reduce_rows,
 TR_CPU_OP(arithmetic, "(Tensor first, Tensor second, Tensor? sizes, int operation) -> Tensor")
 TR_CPU_OP(arithmetic_, "(Tensor(a!) first, Tensor second, Tensor? sizes, int operation) -> ()")
 TR_CPU_OP(join_columns, "(Tensor[] sources, int[] columns) -> Tensor")
+TR_CPU_OP(along_side, "(Tensor x, Tensor? grad, Tensor sizes, int work, SymInt rows) -> Tensor")
 TR_CPU_OP(reused_empty, "(Tensor like, int[] shape) -> Tensor")
 TR_CPU_OP(narrow_softmax, "(Tensor x, Tensor? grad, bool logarithm) -> Tensor")
 TR_CPU_OP(prelu, "(Tensor x, Tensor slopes, Tensor? grad) -> (Tensor, Tensor)")

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchragged import _dynamo
+from torchragged._C import MAX_SIDE
 from torchragged._ops.copy import strided_copy
 from torchragged._origin import Box, Origin, Picked, Reordered, origin_at
 from torchragged._shape import arrangement as arrange
@@ -80,6 +81,14 @@ def as_matrix(values: Tensor) -> Tensor:
 def with_channels_of(matrix: Tensor, values: Tensor) -> Tensor:
     """Undoes `as_matrix(values)` on a kernel's result."""
     return matrix if values.dim() == 2 else matrix.view(matrix.shape[0], *values.shape[1:])
+
+
+def holds_pixels(packed: Packed) -> bool:
+    """Whether the items are signals, images or volumes, none empty. Only eager mode can tell."""
+    if is_dynamo_compiling() or len(packed.shape.fixed) > 3 or packed.values.numel() == 0:
+        return False
+    sizes = packed.geometry.sizes.numpy()
+    return bool(sizes.min() >= 1 and sizes.max() <= MAX_SIDE >= math.prod(packed.channels()))
 
 
 def permute(packed: Packed, order: Sequence[int]) -> Packed:

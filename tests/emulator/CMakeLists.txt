@@ -43,4 +43,4 @@ file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${csrc}/cuda/*.cu)
 # The emulator stands in for the CPU back end, which also has the kernels that CUDA lacks.
 add_emulated_library(kernels ${kernel_sources} ${csrc}/cpu/pack.cpp ${csrc}/cpu/resize_bytes.cpp
   ${csrc}/cpu/narrow_softmax.cpp ${csrc}/cpu/prelu.cpp ${csrc}/cpu/reduce_rows.cpp
-  ${csrc}/cpu/arithmetic.cpp ${csrc}/cpu/join_columns.cpp)
+  ${csrc}/cpu/arithmetic.cpp ${csrc}/cpu/join_columns.cpp ${csrc}/cpu/along_side.cpp)

@@ -18,7 +18,7 @@ MIN_ELEMENTS = 1 << 15  # With fewer, torch is done before one of our ops has be
 _FLOATS = torch.float32, torch.float16, torch.bfloat16
 
 
-def _is_eager_on_cpu(values: Tensor) -> bool:
+def is_eager_on_cpu(values: Tensor) -> bool:
     return not is_dynamo_compiling() and values.is_cpu and not _compat.in_forward_ad()
 
 
@@ -40,7 +40,7 @@ def own_gradient(function: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) 
 
 def is_narrow(values: Tensor) -> bool:
     """Whether `softmax` and the reductions over channels take them."""
-    if not _is_eager_on_cpu(values) or values.dim() != 2:
+    if not is_eager_on_cpu(values) or values.dim() != 2:
         return False
     return values.dtype in _FLOATS and 1 <= values.shape[1] <= MOST_CHANNELS
 
@@ -91,7 +91,7 @@ _prelu = register("prelu", _fake_prelu, _save_prelu, _prelu_backward)
 
 def prelu(values: Tensor, weight: Tensor) -> Tensor:
     """torch's, with a slope for all or for each of dimension 1."""
-    if not _is_eager_on_cpu(values) or values.dim() != 2 or torch.is_autocast_enabled("cpu"):
+    if not is_eager_on_cpu(values) or values.dim() != 2 or torch.is_autocast_enabled("cpu"):
         return torch.prelu(values, weight)
     fits = weight.shape in ((), (1,), values.shape[1:]) and values.shape[1] > 0
     if not fits or not weight.is_cpu or not values.dtype == weight.dtype == torch.float32:

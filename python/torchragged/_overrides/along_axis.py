@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchragged._batch import RaggedBatch, contents, for_writing, result_of, wrap, written
 from torchragged._matching import joinable
-from torchragged._ops import scan
+from torchragged._ops import cpu_only, scan
 from torchragged._overrides import autocast, image_reductions
 from torchragged._overrides.along_channels import wrap_results
 from torchragged._overrides.arguments import along_channel, batch_of, dense, refuse, within_items
@@ -214,8 +214,13 @@ def _rows_for(source: Lines, index: Lines) -> Tensor:
     )
     if index.packed.values.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(f"expected int32 or int64 indices, got {index.packed.values.dtype}")
-    starts, lengths = index.at_rows(source.starts()), index.at_rows(source.column(source.lengths()))
-    return checked_rows(index.packed.values, starts, lengths, source.packed.geometry.pixels)
+    values, starts = index.packed.values, index.at_rows(source.starts())
+    if cpu_only.is_large(values):  # Reading its ends makes nothing wait on the CPU.
+        low, high = values.aminmax()
+        if low >= 0 and high < source.lengths().min():
+            return starts.add_(values) if starts.shape == values.shape else starts + values
+    lengths = index.at_rows(source.column(source.lengths()))
+    return checked_rows(values, starts, lengths, source.packed.geometry.pixels)
 
 
 def _beside(input: Tensor, index: Any, what: str) -> Packed:

@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from torchragged._batch import RaggedBatch, contents, wrap
-from torchragged._C import MAX_SIDE
 from torchragged._ops import columns
 from torchragged._ops.copy import strided_copy
 from torchragged._ops.resample import reframe
@@ -21,6 +19,7 @@ from torchragged._packed import (
     as_channel,
     as_matrix,
     holding,
+    holds_pixels,
     permute,
     region,
     with_channels_of,
@@ -31,18 +30,10 @@ from torchragged._shape.plans import box_plan
 from torchragged._shape.shape import BATCH, sides_in
 
 
-def _holds_pixels(packed: Packed) -> bool:
-    """Whether the items are signals, images or volumes, none empty. Only eager mode can tell."""
-    if is_dynamo_compiling() or len(packed.shape.fixed) > 3 or packed.values.numel() == 0:
-        return False
-    sizes = packed.geometry.sizes.numpy()
-    return bool(sizes.min() >= 1 and sizes.max() <= MAX_SIDE >= math.prod(packed.channels()))
-
-
 def _reversed_sides(packed: Packed, steps: list[int]) -> Packed:
     geometry, values = packed.geometry, packed.values
     lasts = (geometry.sizes - 1) * torch.tensor([step < 0 for step in steps], device="cpu")
-    if not _holds_pixels(packed):
+    if not holds_pixels(packed):
         return region(packed, lasts, geometry, steps)
     # A frame takes a fraction of the host time that a strided copy's plan does.
     frame = geometry.sizes, geometry.sizes, geometry.pixels, lasts, steps

@@ -10,7 +10,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchragged._C import MAX_PIXELS
 from torchragged._matching import expand_rows
+from torchragged._ops import sides
 from torchragged._ops.linear import by_parts
 from torchragged._ops.reduce import global_avg_pool, image_max, image_moments, image_sum, wide_type
 from torchragged._overrides import autocast
@@ -153,15 +155,31 @@ def smallest(values: Tensor, geometry: Geometry, axes: list[int]) -> Tensor:
     return _extreme(values, geometry, axes, highest=False)
 
 
+def _extreme_in_one_kernel(
+    values: Tensor, geometry: Geometry, axes: list[int], highest: bool
+) -> Tensor:
+    """Over none of the channel axes, or over all."""
+    matrix, sizes = as_matrix(values), geometry.around("01")
+    if axes:
+        sizes[:, 1] *= matrix.shape[1]
+        matrix = matrix.reshape(-1, 1)
+    top = sides.along(matrix, sizes, sides.MAX if highest else sides.MIN, len(sizes))
+    return top.view(len(sizes), *([1] * len(axes) if axes else values.shape[1:]))
+
+
 def _extreme(
     values: Tensor, geometry: Geometry, axes: list[int], highest: bool, nans_tie: bool = False
 ) -> Tensor:
     """Equal extremes share the gradient. A NaN makes it NaN throughout, unless `nans_tie`."""
+    needs_gradient = values.requires_grad and torch.is_grad_enabled()
+    is_simple = not nans_tie and len(axes) in (0, values.dim() - 1)
+    if needs_gradient and is_simple and sides.takes(values) and 0 < values.numel() <= MAX_PIXELS:
+        return _extreme_in_one_kernel(values, geometry, axes, highest)
     top = first_extreme(values.detach(), geometry, highest)[0]
     if axes:
         keys = _ordered(top)
         top = _restored((keys.amax if highest else keys.amin)(axes, keepdim=True), top.dtype)
-    if not (values.requires_grad and torch.is_grad_enabled()):
+    if not needs_gradient:
         return top
     tops = expand_rows(top, geometry)
     ties = (values == tops) | (values if nans_tie else tops).isnan()

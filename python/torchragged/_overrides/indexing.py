@@ -10,8 +10,10 @@ from torch.compiler import is_dynamo_compiling
 
 from torchragged import _dynamo, _loans
 from torchragged._batch import RaggedBatch, contents, for_writing, parts, result_of, written
+from torchragged._C import MAX_SIDE
 from torchragged._ops import columns
-from torchragged._origin import Picked, write_back
+from torchragged._ops.resample import reframe
+from torchragged._origin import Box, Picked, write_back
 from torchragged._overrides import items, masks
 from torchragged._overrides.arguments import batch_of, refuse, within_items
 from torchragged._overrides.broadcast import align_all
@@ -19,10 +21,20 @@ from torchragged._overrides.lines import take_along, windows_along
 from torchragged._overrides.points import take_points
 from torchragged._overrides.registry import Function, named, override
 from torchragged._overrides.views import dropping
-from torchragged._packed import Packed, as_channel, as_sides, permute, region, unsqueeze
+from torchragged._packed import (
+    Packed,
+    as_channel,
+    as_matrix,
+    as_sides,
+    holds_pixels,
+    permute,
+    region,
+    unsqueeze,
+    with_channels_of,
+)
 from torchragged._shape import shape as shapes
 from torchragged._shape.dim import Dim, column_of, has_dim, make_dim
-from torchragged._shape.geometry import ANY, ONE, Geometry
+from torchragged._shape.geometry import ANY, ONE, REDUCED, Geometry
 from torchragged._shape.tables import common_value, require
 from torchragged._subclass import unsupported
 
@@ -122,9 +134,45 @@ def _span(item: Any, lengths: Tensor, axis: int) -> tuple[Tensor, Tensor, int, b
     return start, length.clamp(min=0), step, _takes_one(item, step)
 
 
+def _trimmed(packed: Packed, chosen: dict[int, Any]) -> Packed | None:
+    """The commonest crops, which take as much from the ends of every image, in less host time."""
+    source, shape = packed.geometry, packed.shape
+    if not holds_pixels(packed) or REDUCED in source.ones:
+        return None
+    count = len(source.ones)
+    starts, steps, rules = [0] * count, [1] * count, [(1, 0, 1)] * count
+    sizes = source.sizes.numpy()
+    for axis, item in chosen.items():
+        if not isinstance(item, slice) or (item.stop is not None and not _is_negative(item.stop)):
+            return None
+        start, step = 0 if item.start is None else item.start, 1 if item.step is None else item.step
+        if type(start) is not int or type(step) is not int or start < 0 or not 0 < step <= MAX_SIDE:
+            return None
+        side, cut = shape.side(axis), start - (item.stop or 0)
+        if sizes[:, side].min() <= cut:
+            return None
+        starts[side], steps[side], rules[side] = start, step, (1, step - 1 - cut, step)
+        spans = cut < step and not (sizes[:, side] % step).any()
+        shape = shapes.sliced(shape, axis, step != 1, spans)
+    target, values = source.affine("slicing", *rules), packed.values
+    box = Box(source, target, torch.from_numpy(np.full(sizes.shape, starts)), tuple(steps))
+    if max(steps) > 1:  # The strided copy has the quicker gradient.
+        return packed.copied(box.read(values), target, shape, box)
+    frame = source.sizes, target.sizes, target.pixels, starts, steps
+    copy = with_channels_of(reframe(as_matrix(values), *frame, "constant", 0), values)
+    return packed.copied(copy, target, shape, box)
+
+
+def _is_negative(bound: Any) -> bool:
+    return type(bound) is int and bound < 0
+
+
 def crop(packed: Packed, chosen: dict[int, Any]) -> Packed:
     """Slices, or ints that keep their axes, along any axes but the batch's, in one copy."""
     packed = as_sides(packed, *chosen)
+    trimmed = _trimmed(packed, chosen)
+    if trimmed is not None:
+        return trimmed
     source, shape = packed.geometry, packed.shape
     lengths = list(source.sizes.unbind(1))
     starts = [torch.zeros_like(lengths[0])] * len(lengths)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchragged._batch import RaggedBatch, contents, result_of, wrap, wrap_like
-from torchragged._ops import cpu_only
+from torchragged._ops import cpu_only, sides
 from torchragged._ops import rows as row_ops
 from torchragged._ops.softmax import item_softmax
 from torchragged._overrides import autocast, image_reductions
@@ -31,7 +31,17 @@ from torchragged._overrides.pointwise import pointwise
 from torchragged._overrides.provenance import per_image_rows, spanning_batch
 from torchragged._overrides.registry import Function, named, override
 from torchragged._overrides.reshape import flattened
-from torchragged._packed import Packed, arranged, as_channel, holding, loosened, to_plain, with_rank
+from torchragged._packed import (
+    Packed,
+    arranged,
+    as_channel,
+    as_matrix,
+    holding,
+    loosened,
+    to_plain,
+    with_channels_of,
+    with_rank,
+)
 from torchragged._shape import shape as shapes
 from torchragged._shape.arrangement import CHANNEL, for_reducing
 from torchragged._shape.geometry import REDUCED, Geometry
@@ -97,8 +107,27 @@ def _from_lines(
     return result_of(result)
 
 
+def _along_side(what: str, source: Packed, axis: int, keepdim: bool) -> Tensor:
+    """Over H or W, without first making it the last in memory."""
+    if what in ("amax", "amin"):
+        _require_elements(source, (axis,), what)
+    shape, former, side = shapes.with_reduced_side(source.shape, (axis,), keepdim)
+    values, target = source.values, source.geometry.reduced(side)
+    sizes = source.geometry.around(f"{side}")
+    rows = sides.along(as_matrix(values), sizes, sides.REDUCTIONS[what], target.pixels)
+    if former != (1,) or values.dim() != 2:
+        rows = rows.view(target.pixels, *[values.shape[k] if k else 1 for k in former])
+    return wrap(rows, target, shape)
+
+
 def _reduce(
-    what: str, input: Any, dim: Any, keepdim: bool, reduce: OnPacked, each: PerImage
+    what: str,
+    input: Any,
+    dim: Any,
+    keepdim: bool,
+    reduce: OnPacked,
+    each: PerImage,
+    converts: bool = False,
 ) -> Any:
     source = contents(batch_of(input, what))
     if source.shape.rank == 0:
@@ -116,6 +145,12 @@ def _reduce(
         if source.geometry.count > 1:
             refuse(f"{what} over the images, without every ragged dimension", source)
         source = loosened(source)
+    elif (
+        what in sides.REDUCTIONS and not converts and len(axes) == 1 and sides.takes(source.values)
+    ):
+        is_side = shapes.is_one_of_two_sides(source.shape, axes) and source.shape.is_side(axes[0])
+        if is_side and REDUCED not in source.geometry.ones:
+            return _along_side(what, source, axes[0], keepdim)
     packed = arranged(source, for_reducing(source.shape, axes))
     channels, kept = packed.shape.packed_axes(axes), shapes.sides_outside(packed.shape, axes)
     if kept == len(packed.shape.fixed):
@@ -154,6 +189,7 @@ def sum_or_mean(
             lambda values, axes, keep: func(values, axes, keep, dtype=dtype),
         ),
         lambda values, geometry, axes: each(values, geometry, axes, dtype),
+        converts=dtype is not None,
     )  # fmt: skip
 
 
@@ -426,8 +462,11 @@ def softmax(
         values = (
             autocast.for_op("softmax", packed.values) if dtype is None else packed.values.to(dtype)
         )
-        sizes = torch.stack([packed.geometry.product(sides) for sides in around], 1)
-        return wrap(*packed.like(item_softmax(values, sizes)))
+        return wrap(*packed.like(item_softmax(values, packed.geometry.around(around[1]))))
+    if around and dtype is None and sides.takes(packed.values):
+        work, values = sides.LOG_SOFTMAX if what == "log_softmax" else sides.SOFTMAX, packed.values
+        rows = sides.along(as_matrix(values), packed.geometry.around(around[1]), work, len(values))
+        return wrap(*packed.like(with_channels_of(rows, values)))
     packed = arranged(packed, for_reducing(packed.shape, (axis,)))
     values = autocast.for_op("softmax", packed.values) if dtype is None else packed.values.to(dtype)
     lines = packed.geometry.lines(shapes.sides_outside(packed.shape, (axis,)))

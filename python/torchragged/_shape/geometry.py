@@ -119,6 +119,17 @@ class Geometry:
             column = column * self.sizes.select(1, int(side))
         return column
 
+    def around(self, sides: str) -> Tensor:
+        """Each item's products of the sides before this run, within it and after it."""
+        first, stop = int(sides[0]), int(sides[-1]) + 1
+        if not is_dynamo_compiling():
+            array = self.sizes.numpy()
+            parts = array[:, :first], array[:, first:stop], array[:, stop:]
+            with torch.inference_mode(False):  # It may be saved for a backward pass.
+                return torch.from_numpy(np.stack([part.prod(1) for part in parts], 1))
+        every = "".join([f"{side}" for side in range(len(self.ones))])
+        return torch.stack([self.product(part) for part in (every[:first], sides, every[stop:])], 1)
+
     def affine(self, what: str, *rules: tuple[int, int, int]) -> Geometry:
         """Each side as (side * a + b) // c, given (a, b, c): what windows and padding come to."""
         if all(rule == (1, 0, 1) for rule in rules):
@@ -248,8 +259,8 @@ def _grouped(source: Geometry, rule: tuple[Any, ...], what: str) -> Geometry:
 
 
 def _reduced(source: Geometry, rule: tuple[int], what: str) -> Geometry:
-    sides = range(len(source.ones))
-    sizes = torch.stack([source.product("" if side in rule else f"{side}") for side in sides], 1)
+    sides, sizes = range(len(source.ones)), source.sizes.clone()
+    sizes[:, rule[0]] = 1
     ones = "".join([REDUCED if side in rule else source.ones[side] for side in sides])
     return Geometry.of_sides(sizes, what, ones)
 
