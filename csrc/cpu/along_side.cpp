@@ -10,7 +10,7 @@
 namespace torchragged {
 namespace {
 
-constexpr int64_t kMostLines = 1024, kLeastStep = 48;
+constexpr int64_t kMostLines = 1024, kLeastStep = 48, kFloatBytes = sizeof(float);
 
 // `width` neighbouring lines, whose elements lie `stride` apart.
 class Bundle {
@@ -21,11 +21,14 @@ class Bundle {
   }
 
   // Calls body(element, slot). A line has a slot for each position that is folded into it.
+  // `unread` is an operand that is not in the cache yet.
   template <class Body>
-  TR_HD void each(const Body& body) const {
+  TR_HD void each(const Body& body, const float* unread = nullptr) const {
+    const int64_t ahead = width_ == stride_ ? kPrefetchBytes : stride_ * kFloatBytes;
     for (int64_t position = 0; position < length_; position += fold_) {
       const int64_t start = position * stride_;
       const int64_t count = std::min(fold_, length_ - position) * width_;
+      if (unread) prefetch(unread, start * kFloatBytes + ahead, count * kFloatBytes);
 #pragma GCC ivdep
       for (int64_t slot = 0; slot < count; ++slot) body(start + slot, slot);
     }
@@ -33,9 +36,11 @@ class Bundle {
 
   // Leaves each line's result in its first slot.
   template <class T, class Term, class Merge>
-  TR_HD void reduce(T* slots, T initial, const Term& term, const Merge& merge) const {
+  TR_HD void reduce(T* slots, T initial, const Term& term, const Merge& merge,
+                    const float* unread) const {
     std::fill_n(slots, fold_ * width_, initial);
-    each([&](int64_t at, int64_t slot) { slots[slot] = merge(slots[slot], term(at, slot)); });
+    each([&](int64_t at, int64_t slot) { slots[slot] = merge(slots[slot], term(at, slot)); },
+         unread);
     for (int64_t half = fold_ * width_ / 2; half >= width_; half /= 2) {
 #pragma GCC ivdep
       for (int64_t slot = 0; slot < half; ++slot)
@@ -87,12 +92,12 @@ class Worker {
 
  private:
   template <class Term>
-  TR_HD void add_up(const Bundle& bundle, const Term& term) {
-    bundle.reduce(sums_, 0., term, [](double a, double b) { return a + b; });
+  TR_HD void add_up(const Bundle& bundle, const Term& term, const float* unread = nullptr) {
+    bundle.reduce(sums_, 0., term, [](double a, double b) { return a + b; }, unread);
   }
 
   void sum(const Bundle& bundle, const float* x, double divisor, float* y) {
-    add_up(bundle, [&](int64_t at, int64_t) { return x[at]; });
+    add_up(bundle, [&](int64_t at, int64_t) { return x[at]; }, x);
     for (int64_t line = 0; line < bundle.width(); ++line)
       y[line] = static_cast<float>(sums_[line] / divisor);
   }
@@ -107,9 +112,9 @@ class Worker {
     const auto higher = [](float a, float b) { return (b > a) | std::isnan(b) ? b : a; };
     const auto lower = [](float a, float b) { return (b < a) | std::isnan(b) ? b : a; };
     if (highest) {
-      bundle.reduce(extremes_, -INFINITY, term, higher);
+      bundle.reduce(extremes_, -INFINITY, term, higher, x);
     } else {
-      bundle.reduce(extremes_, INFINITY, term, lower);
+      bundle.reduce(extremes_, INFINITY, term, lower, x);
     }
     bundle.spread(extremes_, [&](int64_t line) { return extremes_[line]; });
   }
@@ -139,11 +144,11 @@ class Worker {
   void softmax_back(const Bundle& bundle, const float* y, const float* grad, float* x) {
     const auto total = [&](int64_t line) { return sums_[line]; };
     if (p_.work == SideWork::kSoftmax) {
-      add_up(bundle, [&](int64_t at, int64_t) { return grad[at] * y[at]; });
+      add_up(bundle, [&](int64_t at, int64_t) { return grad[at] * y[at]; }, y);
       bundle.spread(values_, total);
       bundle.each([&](int64_t at, int64_t slot) { x[at] = y[at] * (grad[at] - values_[slot]); });
     } else {
-      add_up(bundle, [&](int64_t at, int64_t) { return grad[at]; });
+      add_up(bundle, [&](int64_t at, int64_t) { return grad[at]; }, grad);
       bundle.spread(values_, total);
       bundle.each(
           [&](int64_t at, int64_t slot) { x[at] = grad[at] - exponential(y[at]) * values_[slot]; });

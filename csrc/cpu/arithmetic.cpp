@@ -78,8 +78,15 @@ class Operand {
 // The output may be the first operand.
 void combine(Operation operation, const float* a, const float* b, int64_t count, float* output) {
   const auto each = [&](auto function) {
+    constexpr int64_t kRun = 64, kBytes = sizeof(float);
+    int64_t start = 0;
+    for (; start + kRun <= count; start += kRun) {
+      for (const float* stream : {a, b, static_cast<const float*>(output)})
+        prefetch(stream, start * kBytes + kPrefetchBytes, kRun * kBytes);
 #pragma GCC ivdep
-    for (int64_t index = 0; index < count; ++index) output[index] = function(a[index], b[index]);
+      for (int64_t at = start; at < start + kRun; ++at) output[at] = function(a[at], b[at]);
+    }
+    for (int64_t at = start; at < count; ++at) output[at] = function(a[at], b[at]);
   };
   switch (operation) {
     case Operation::kAdd:

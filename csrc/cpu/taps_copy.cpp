@@ -43,6 +43,14 @@ void gather_pixels(char* to, const char* from, const int32_t* sources, int32_t f
   }
 }
 
+// With no list to read, this becomes vector shuffles.
+template <class Pixel>
+void reverse_pixels(char* __restrict to, const char* __restrict from_last, int64_t count) {
+  constexpr int64_t kBytes = sizeof(Pixel);
+  prefetch(from_last, kPrefetchBytes, std::min(count * kBytes, kPrefetchBytes));
+  for (int64_t x = 0; x < count; ++x) memcpy(to + x * kBytes, from_last - x * kBytes, kBytes);
+}
+
 // For pixels of kSize to 2 * kSize bytes, such as three channels.
 template <int kSize>
 void gather_odd_pixels(char* to, const char* from, const int32_t* sources, int32_t first,
@@ -67,6 +75,7 @@ class CopyWorker {
   struct Plan : std::vector<int32_t> {
     std::vector<int32_t> run_ends;  // Where the run of neighbours, or of fill, that holds x ends.
     bool scattered = false;         // Whether runs are short, and none is of fill.
+    bool mirrored = false;          // Whether each source is the one before the last.
   };
 
   static void plan(Plan& columns) {
@@ -79,6 +88,8 @@ class CopyWorker {
       runs += !continues;
     }
     columns.scattered = runs > width / 4 && std::ranges::min(columns) >= 0;
+    const auto breaks = [](int32_t source, int32_t next) { return next != source - 1; };
+    columns.mirrored = std::ranges::adjacent_find(columns, breaks) == columns.end();
   }
 
   void run(const Strip& strip, const std::vector<int32_t>& rows, const Plan& columns) {
@@ -99,7 +110,12 @@ class CopyWorker {
     const int32_t *sources = columns.data(), *run_ends = columns.run_ends.data();
     if (columns.scattered && pixel_bytes <= 16 && (pixel_bytes & (pixel_bytes - 1)) == 0) {
       return dispatch_size(static_cast<int32_t>(pixel_bytes), [&]<class Pixel>(Pixel) {
-        gather_pixels<sizeof(Pixel)>(to, from, sources, first, last);
+        if (columns.mirrored && sizeof(Pixel) < 8) {
+          reverse_pixels<Pixel>(to + first * pixel_bytes, from + sources[first] * pixel_bytes,
+                                last - first);
+        } else {
+          gather_pixels<sizeof(Pixel)>(to, from, sources, first, last);
+        }
       });
     }
     if (columns.scattered && pixel_bytes < 32) {

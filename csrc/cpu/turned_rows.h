@@ -90,6 +90,8 @@ class Blocks {
 
   void read(const float* rows, Block& block) {
     rows += row_ * channels_;
+    const int64_t bytes = kRows * channels_ * int64_t{sizeof(float)};
+    prefetch(rows, std::max(bytes, kPrefetchBytes), bytes);
     if (!has_room()) std::copy_n(rows, count() * channels_, spare_);
     turn<true>(has_room() ? rows : spare_, channels_, block);
   }

@@ -26,7 +26,7 @@ def _arithmetic(x, y, m, s, c):
         *(x + y, x * c, c - x, x / c, c / y, x * m, m - x, x / m, m * c, x / s, 1 - x, x / 3),
         *(x[:, :1] * y, x[:, ::2] * 2, torch.lerp(x, y, m), torch.maximum(x, c - 1)),
         *((x * 1).sub_(c.detach()).div_(c.detach()), (x * 1).mul_(m), x.relu(), x.sigmoid()),
-        *(x.tanh(), F.silu(x), F.gelu(x)),
+        *(x.tanh(), F.silu(x), F.gelu(x), (x - 1.5).relu_(), F.relu(x * m, inplace=True)),
     )
 
 
@@ -95,7 +95,7 @@ def test_second_derivatives_and_those_of_a_shared_operand():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_inside_a_checkpoint(reentrant):
     def block(x):
-        return torch.cat([(x * x.amax(1, keepdim=True)).relu(), F.silu(x)], 1).sigmoid()
+        return torch.cat([(x * x.amax(1, keepdim=True)).relu(), F.silu(x)], 1).relu_().sigmoid()
 
     def rerun(function):
         return lambda x: checkpoint(function, x, use_reentrant=reentrant)
@@ -113,6 +113,8 @@ def test_a_write_is_noticed_by_autograd():
     x, c = batch(SIZES, 3, torch.float32).requires_grad_(), torch.ones(3, 1, 1)
     with pytest.raises(RuntimeError, match="leaf Variable"):
         x.mul_(c)
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        x.relu_()
     y = x.exp()
     with torch.no_grad():
         y.mul_(c)
@@ -127,6 +129,13 @@ def test_columns_of_other_types(dtype):
     expected = torch.cat([a, b, a[:, ::2]], 1), a[:, [-1, 0, 0]], a.flip(1), b.repeat(1, 3)
     for actual, wanted in zip(_columns(x, m), expected, strict=True):
         assert torch.equal(actual.values(), wanted)
+
+
+def test_overlapping_patches():
+    def there_and_back(x):
+        return F.fold(F.unfold(x, 3, padding=1).sin(), x.shape[2:], 3, padding=1)
+
+    check_alone(there_and_back, batch(SIZES, 2))
 
 
 def test_no_pixels():

@@ -53,7 +53,10 @@ def _item_fft(
 ) -> Tensor:
     result = pages.empty(x.new_empty(0, dtype=dtype), tuple(shape))
     items = zip(_items(x, sizes), _items(result, result_sizes), lengths.tolist(), strict=True)
+    last = list(range(-len(dims), 0))
     for item, target, own in items:
+        if x.is_cpu and len(dims) > 1:  # Planes take half the time, this copy included.
+            item = item.movedim(list(dims), last).contiguous().movedim(last, list(dims))
         if adjoint:
             _fit(target, _adjoint(kind, item, own, list(dims), norm))
         else:

@@ -73,6 +73,53 @@ class Activation(torch.autograd.Function):
             return cpu_only.own_gradient(kernels.function, saved, grad), None
 
 
+class ReluInPlace(Activation):
+    """For the sake of its gradient, which is a new tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernels: _Kernels) -> Tensor:
+        ctx.takes_packed_gradients, ctx.kernels = True, kernels
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x.relu_())
+        return x
+
+
+def relu_in_place(x: Tensor) -> bool:
+    """Returns False where it leaves the work to torch, which may also refuse it."""
+    if not torch.is_grad_enabled() or x.is_leaf or _compat.is_view(x) or not is_large(x):
+        return False
+    ReluInPlace.apply(x, ACTIVATIONS["relu"])
+    return True
+
+
+class Layers(torch.autograd.Function):
+    """Stacks `count` copies or, if that is 0, adds up a stack. Each is the other's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, count: int) -> Tensor:
+        ctx.takes_packed_gradients, ctx.count = True, 0 if count else len(x)
+        if count:
+            return empty(x, (count, *x.shape)).copy_(x)
+        return torch.sum(x, 0, dtype=x.dtype, out=empty(x, x.shape[1:]))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        with _compat.as_packed():
+            return Layers.apply(grad, ctx.count), None
+
+
+def stacked(x: Tensor, count: int) -> Tensor:
+    if count > 1 and cpu_only.is_large(x):
+        return Layers.apply(x, count)
+    return x.expand(count, *x.shape).contiguous()
+
+
+def added_up(stack: Tensor) -> Tensor:
+    if cpu_only.is_large(stack):
+        return Layers.apply(stack, 0)
+    return stack.sum(0, dtype=stack.dtype)
+
+
 def is_large(x: Tensor) -> bool:
     if not cpu_only.is_large(x) or x.nbytes < MIN_BYTES:
         return False

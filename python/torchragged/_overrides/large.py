@@ -93,6 +93,8 @@ def apply_in_place(
     if not cpu_only.is_large(values):
         return False
     name = name_of(func)
+    if name in ("relu", "relu_") and len(operands) == 1:
+        return pages.relu_in_place(operands[0])
     if (pair := _pair(name, operands, kwargs)) is None:
         return False
     first, second, shape, is_slow = pair

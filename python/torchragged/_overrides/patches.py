@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchragged._batch import contents, result_of, wrap
+from torchragged._ops import pages
 from torchragged._ops.copy import strided_copy
 from torchragged._overrides.arguments import along_channel, batch_of, pair, refuse, stacks
 from torchragged._overrides.composing import call
@@ -56,7 +57,7 @@ def unfold(
     images = _padded(stacks(input, "unfold"), top, left)
     values, counts = as_matrix(images.values), _counts("unfold", images.geometry, y, x)
     plan = patch_plan(images.geometry.sizes, counts.sizes, values.shape[1], list(y), list(x))
-    layers = values.expand(y.layers() * x.layers(), *values.shape).contiguous()
+    layers = pages.stacked(values, y.layers() * x.layers())
     channels = *images.values.shape[1:-1], images.values.shape[-1] * y.kernel * x.kernel
     columns = strided_copy([layers], [plan], counts.pixels * values.shape[1] * y.kernel * x.kernel)
     shape = shapes.spelled([shapes.unnamed(images.shape.axes[0]), ".", "##"], (0, 0))
@@ -102,7 +103,7 @@ def fold(
     plan = reversed_plan(patch_plan(padded.sizes, counts.sizes, width, list(y), list(x)))
     sums = strided_copy([values], [plan], layers * padded.pixels * width)
     sums = sums.view(layers, padded.pixels, *channels)
-    sums = sums.sum(0, dtype=sums.dtype) if layers > 1 else sums.squeeze(0)
+    sums = pages.added_up(sums) if layers > 1 else sums.squeeze(0)
     shape = shapes.spelled([shapes.unnamed(columns.shape.axes[0]), ".", "#", "#"], (0, 0))
     images = _padded(Packed(sums, padded, shape), -top, -left)
     target.assume_same(images.geometry)

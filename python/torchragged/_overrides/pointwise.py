@@ -151,10 +151,13 @@ def in_place(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
         )
     target = for_writing(input)
     operands, keywords = _unaligned((input, *args), kwargs), kwargs
-    is_done = False
     if operands is None:
         target, operands, keywords, _ = _aligned(func, (input, *args), kwargs, target)
-        is_done = large.apply_in_place(func, target.values, operands, keywords)
+    is_done = (
+        not is_dynamo_compiling()
+        and target.values.numel() >= cpu_only.MIN_ELEMENTS
+        and large.apply_in_place(func, target.values, operands, keywords)
+    )
     if not is_done and func(*operands, **keywords) is NotImplemented:
         return NotImplemented
     written(target)
