@@ -10,7 +10,7 @@ namespace torchragged {
 enum class RowReduction : int32_t { kSum, kMean, kProd, kMax, kMin, kNorm, kLogSumExp, kCount };
 
 // `input` is contiguous. With `grad`, which has a value for each row, `output` is the input's
-// gradient; sums, means and products have none here.
+// gradient; sums and means have none here.
 struct ReduceRows {
   TR_PARAMS(ReduceRows);
   int64_t rows;

@@ -52,7 +52,17 @@ void reduce(const Block& __restrict x, int channels, RowReduction reduction, Lin
 // torch's formulas, for the sake of their NaNs. Leaves the input's gradient in x.
 void reduce_back(Block& __restrict x, int channels, RowReduction reduction,
                  const Line& __restrict y, Line& __restrict grad) {
-  if (reduction == RowReduction::kLogSumExp) {
+  if (reduction == RowReduction::kProd) {  // Of the others, which a division would lose at a zero.
+    Block before;
+    std::fill_n(before[0], kRows, 1);
+    for_each(channels - 1, [&](int c, int r) { before[c + 1][r] = before[c][r] * x[c][r]; });
+    for_each(channels, [&](int back, int r) {
+      const int c = channels - 1 - back;
+      const float own = x[c][r];
+      x[c][r] = grad[r] * before[c][r];
+      grad[r] *= own;
+    });
+  } else if (reduction == RowReduction::kLogSumExp) {
     for_each(channels, [&](int c, int r) { x[c][r] = grad[r] * exponential(x[c][r] - y[r]); });
   } else if (reduction == RowReduction::kNorm) {
     for_each(channels, [&](int c, int r) {

@@ -62,7 +62,7 @@ std::tuple<Tensor, Tensor> reduce_rows(const Tensor& x, const OptionalTensor& gr
   call.check(code >= 0 && code < static_cast<int64_t>(RowReduction::kCount), "unknown reduction ",
              code);
   const auto reduction = static_cast<RowReduction>(code);
-  call.check(!grad || reduction >= RowReduction::kMax, "this reduction has no gradient kernel");
+  call.check(!grad || reduction >= RowReduction::kProd, "this reduction has no gradient kernel");
   call.check(!with_indices ||
                  (!grad && (reduction == RowReduction::kMax || reduction == RowReduction::kMin)),
              "only a maximum or a minimum has indices");

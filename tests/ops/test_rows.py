@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from oracle import assert_close
 from torchragged import RaggedBatch
 from torchragged._ops import cpu_only, pages, rows
+from torchragged._overrides import large
 
 SIZES = (5, 7), (1, 1), (19, 23)
 
@@ -58,6 +59,17 @@ def test_arithmetic_has_torchs_bits():
         for ours, plain in (m, m.values()), (c.view(3, 1, 1), c), (0.1, 0.1), (7, 7):
             assert torch.equal(function(x, ours).values(), function(x.values(), plain))
     assert (x.requires_grad_() * m).grad_fn.name() == "ArithmeticBackward"
+
+
+def test_results_in_reused_memory_have_torchs_bits():
+    x = batch(SIZES, 3, torch.float32).abs()
+    counts = {"addcdiv addcmul lerp": 2, "clamp clamp_max clamp_min clip maximum minimum pow": 1}
+    for name in [name for name in large._WITH_OUT if "__" not in name]:
+        count = sum(count for names, count in counts.items() if name in names.split())
+        actual, expected = (getattr(y, name)(*[y / 2] * count) for y in (x, x.values()))
+        assert torch.equal(actual.values(), expected)
+    for function in abs, lambda y: -y, lambda y: y**2, lambda y: 2**y, lambda y: y.clamp(max=1):
+        assert torch.equal(function(x).values(), function(x.values()))
 
 
 @pytest.mark.parametrize("name", [*rows.REDUCTIONS, "max", "min"])

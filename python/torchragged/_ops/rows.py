@@ -137,7 +137,7 @@ def _reduce_backward(ctx: Any, saved: Saved, grad: Tensor, _: Tensor) -> Gradien
         return (spelled_out(grad if name == "sum" else grad / ctx.shape[1], ctx.shape),)
     if ctx.with_indices:
         return (grad.new_zeros(ctx.shape).scatter_(1, saved[0], grad),)
-    if name != "prod" and not torch.is_grad_enabled():
+    if not torch.is_grad_enabled():
         return (_reduce(saved[0], grad, ctx.code, False)[0],)
     return (cpu_only.own_gradient(partial(_TORCH[name], dim=1, keepdim=True), saved[0], grad),)
 

@@ -20,6 +20,15 @@ _OPERATIONS = {
     ]
     for name in names.split()
 }
+# With float32 operands, each of these gives float32 of their shape, and takes `out`.
+_WITH_OUT = {
+    spelling: getattr(torch, name)
+    for name in """
+        abs addcdiv addcmul ceil clamp clamp_max clamp_min clip cos erf exp expm1 floor lerp log
+        log10 log1p log2 maximum minimum neg pow reciprocal round rsqrt sign sin sqrt square
+    """.split()
+    for spelling in (name, f"__{name}__")
+}
 # From so many channels on, torch's kernels fill their vectors within a row.
 _WIDE, _WIDE_FOR_A_COPY = 32, 8
 
@@ -73,12 +82,26 @@ def apply(func: Function, values: Tensor, operands: list[Any], kwargs: dict[str,
             return rows.arithmetic(first, second, None, _OPERATIONS[name])
     if len(operands) == 1 and name in pages.ACTIVATIONS and pages.is_large(operands[0]):
         return pages.activation(name, operands[0])
-    tensors = [x for x in operands if isinstance(x, Tensor) and x.dim()]
-    if len(tensors) > 1 and all(x.dim() == 2 for x in tensors):
-        shape = _shape_of(tensors)
-        if shape is not None and shape[1] < _WIDE_FOR_A_COPY and all(map(_is_float, tensors)):
-            operands = [_spelled_out(x, shape) for x in operands]
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if not tensors or not all(x.dim() == 2 and _is_float(x) for x in tensors):
+        return func(*operands, **kwargs)
+    shape = _shape_of(tensors)
+    if shape is not None and len(tensors) > 1 and shape[1] < _WIDE_FOR_A_COPY:
+        operands = [_spelled_out(x, shape) for x in operands]
+    if shape is not None and name in _WITH_OUT and _may_write_out(operands, kwargs, shape):
+        return _WITH_OUT[name](*operands, **kwargs, out=pages.empty(tensors[0], shape))
     return func(*operands, **kwargs)
+
+
+def _may_write_out(operands: list[Any], kwargs: dict[str, Any], shape: torch.Size) -> bool:
+    """Autograd does not follow `out`."""
+    if 4 * shape.numel() < pages.MIN_BYTES or not isinstance(operands[0], Tensor):
+        return False
+    others = [x for x in operands if not isinstance(x, Tensor)] + list(kwargs.values())
+    if not all(x is None or type(x) in (int, float) for x in others):
+        return False
+    needs_gradient = any(isinstance(x, Tensor) and x.requires_grad for x in operands)
+    return not (needs_gradient and torch.is_grad_enabled())
 
 
 def _spelled_out(operand: Any, shape: torch.Size) -> Any:
