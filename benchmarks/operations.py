@@ -141,6 +141,15 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "SSIM": lambda x, y, **_: _ssim(x, y),
 }
 # fmt: on
+# One or two of each family. The others run on 3 channels only, unless the run is long.
+_AT_EVERY_WIDTH = (
+    *("relu", "x * y", "clamp", "v2.Normalize", "x * [N, C, 1, 1]", "x * [N, 1, H, W]"),
+    *("mean(1)", "max(1)", "normalize", "softmax(1)", "cumsum(1)", "gather(1)"),
+    *("mean((2, 3))", "amax((2, 3))", "sum(2)", "softmax(3)", "cumsum(3)"),
+    *("crop", "one channel", "cat(1)", "flip(3)", "reflection padding"),
+    *("max pool", "bilinear, halved", "11x11 blur", "group norm", "mixing channels"),
+    *("cross_entropy", "mse_loss"),
+)
 _OVER_THE_BATCH = "mean((0, 2, 3))", "cross_entropy", "nll_loss", "mse_loss", "BCE with logits"
 _WITHOUT_GRADIENT = "x > [C, 1, 1]", "argmax(1)", "any(1)"
 
@@ -215,7 +224,7 @@ def _row(name: str, channels: int, backward: bool, workload: Workload, settings:
     rows = []
     for allocator in [reused_memory, contextlib.nullcontext][: 1 + settings.long]:
         with allocator():
-            timings = race(contenders, settings)
+            timings = race(contenders, settings, memory=not rows)
         timings.seconds["best loop"] = min([timings.seconds[key] for key in _LOOPS], key=np.median)
         rows.append(speed_row(timings, settings.targets({"best loop": 1.0}, {}), error=error))
     if settings.long:
@@ -232,13 +241,13 @@ def tables(settings: Settings) -> Iterator[Table]:
             f"Operations on {channels} channel{'s' * (channels > 1)}",
             f"{workload}. The allocator keeps freed memory. --long adds a column for the best "
             "loop with the allocator as a program finds it.",
-            ["ragged", *_LOOPS, "best loop", *["with page faults"] * settings.long],
+            ["ragged", *_LOOPS, "best loop", "peak MB", *["with page faults"] * settings.long],
             [
                 (
                     f"{name}, {'forward and backward' if backward else 'forward'}",
                     partial(_row, name, channels, backward, workload, settings),
                 )
-                for name in _OPERATIONS
+                for name in (_OPERATIONS if channels == 3 or settings.long else _AT_EVERY_WIDTH)
                 for backward in (False, True)
                 if not (backward and name in _WITHOUT_GRADIENT)
             ],
