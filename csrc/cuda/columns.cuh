@@ -1,14 +1,17 @@
 // The CUDA loops of common/columns.h.
 //
 // A warp reduces one chunk of an image's rows for a tile of channels. An image of one chunk is
-// finished there and then; the chunks of larger ones merge in a tree, one launch per level.
+// finished there and then. The chunks of larger ones merge in a tree within the same launch: the
+// last child to arrive at a node adds up all the children, in their order, and climbs on.
 #pragma once
 
 #include <bit>
+#include <vector>
 
 #include "common/activation.h"
 #include "common/columns.h"
 #include "cuda/rows.cuh"
+#include "cuda/tickets.cuh"
 
 namespace torchragged {
 
@@ -97,21 +100,23 @@ __global__ void __launch_bounds__(kRowThreads, 2)
 }
 
 constexpr int kReduceWarps = 4;
-constexpr int kRunLength = 32;  // What one thread takes, at any level.
+constexpr int kRunLength = 32;  // What one thread takes of a chunk.
 constexpr bool kLongRuns = false;
-constexpr int kMergeLanes = 4;  // Channels in a merging warp.
-constexpr int kMergeSlots = kWarpSize / kMergeLanes;
+constexpr bool kFewLaunches = true;
+constexpr int kFanBits = 4;  // A node of the tree has up to 16 children.
 
-// One level of the tree. Its chunks are `span` rows long, counted from each image's start.
-struct Level {
+// The leaves are chunks of 2^span_bits rows, counted from each image's start. A node `bits` above
+// them covers 2^bits chunks, and keeps its totals in the place of the first.
+struct Tree {
   int32_t span_bits;
-  int32_t tiles;  // Warps across a row.
-  Total* totals;  // Of the chunks of images that have several.
+  int32_t tiles;       // Warps across a row.
+  Total* totals;       // Of the chunks of images that have several.
+  uint32_t* counters;  // For each node above the leaves and each tile, level by level.
 
-  // Image i's chunks are numbered from (offset / span + i) on. That takes no table, and leaves
+  // Image i's nodes are numbered from (offset / span + i) on. That takes no table, and leaves
   // at most one number per image unused.
-  TR_HD int64_t number(int32_t offset, int32_t image) const {
-    return (int64_t{offset} >> span_bits) + image;
+  TR_HD int64_t number(int32_t offset, int32_t image, int bits = 0) const {
+    return (int64_t{offset} >> (span_bits + bits)) + image;
   }
   // An empty image has one too, which finishes it.
   TR_HD int32_t chunks(int32_t pixels) const {
@@ -119,10 +124,9 @@ struct Level {
   }
   // An image of several chunks has under two per `span` rows.
   TR_HD int64_t place(int32_t offset, int32_t chunk) const { return 2 * number(offset, 0) + chunk; }
-
-  LaunchShape shape(const Geometry& geometry, int shared_bytes) const {
-    const int64_t warps = number(geometry.pixels, geometry.count) * tiles;
-    return {{ceil_div<int64_t>(warps, kReduceWarps)}, kReduceWarps * kWarpSize, shared_bytes};
+  // How many warps the leaves take, or how many counters a level above them.
+  TR_HD int64_t level_size(const Geometry& geometry, int bits) const {
+    return number(geometry.pixels, geometry.count, bits) * tiles;
   }
 };
 
@@ -132,56 +136,93 @@ struct WarpChunk {
   Image image;
   bool exists;
 
-  TR_DEVICE WarpChunk(const Geometry& geometry, const Level& level) {
+  TR_DEVICE WarpChunk(const Geometry& geometry, const Tree& tree) {
     const int64_t warp = int64_t{blockIdx.x} * kReduceWarps + threadIdx.x / kWarpSize;
-    const int64_t number = warp / level.tiles;
-    tile = static_cast<int32_t>(warp - number * level.tiles);
+    const int64_t number = warp / tree.tiles;
+    tile = static_cast<int32_t>(warp - number * tree.tiles);
     index = 0;
     for (int32_t high = geometry.count - 1; index < high;) {
       const int32_t middle = (index + high + 1) / 2;
-      if (level.number(geometry.images[middle].offset, middle) <= number) {
+      if (tree.number(geometry.images[middle].offset, middle) <= number) {
         index = middle;
       } else {
         high = middle - 1;
       }
     }
     image = geometry.images[index];
-    chunk = static_cast<int32_t>(number - level.number(image.offset, index));
-    exists = chunk < level.chunks(image.pixels);
-  }
-
-  template <class Reducer>
-  TR_DEVICE void deliver(const Columns& columns, const Level& level, const Reducer& reducer,
-                         int32_t channel, Total total) const {
-    if (level.chunks(image.pixels) == 1) return reducer.finish(columns, index, channel, total);
-    store_global(level.totals + level.place(image.offset, chunk) * columns.channels + channel,
-                 total);
+    chunk = static_cast<int32_t>(number - tree.number(image.offset, index));
+    exists = chunk < tree.chunks(image.pixels);
   }
 };
+
+// Takes a chunk's totals, which `leaf(column)` gives, as far up the tree as this warp is the last.
+template <class Reducer, class Leaf>
+TR_DEVICE void climb(const Columns& columns, const Tree& tree, const WarpChunk& work,
+                     const Reducer& reducer, int32_t first_channel, int32_t width,
+                     const Leaf& leaf) {
+  const int32_t last = tree.chunks(work.image.pixels) - 1;
+  uint32_t* counters = tree.counters;
+  int32_t children = 0;
+#pragma unroll 1
+  for (int bits = 0;; bits += kFanBits) {
+    const int32_t first = work.chunk >> bits << bits;
+    if (bits > 0) {
+      children = min(((last - first) >> (bits - kFanBits)) + 1, 1 << kFanBits);
+      const int64_t node = tree.number(work.image.offset, work.index, bits) + (work.chunk >> bits);
+      if (!arrives_last(counters + node * tree.tiles + work.tile, children)) return;
+      counters += tree.level_size(columns.geometry, bits);
+    }
+    const bool is_root = last >> bits == 0;
+    const int64_t start = tree.place(work.image.offset, first) * columns.channels + first_channel;
+#pragma unroll 1
+    for (int column = threadIdx.x % kWarpSize; column < width; column += kWarpSize) {
+      Total total = bits == 0 ? leaf(column) : load_handed_over(tree.totals + start + column);
+#pragma unroll 5
+      for (int child = 1; child < children; ++child) {
+        const int64_t step = int64_t{child << (bits - kFanBits)} * columns.channels;
+        total = Reducer::merge(total, load_handed_over(tree.totals + start + step + column));
+      }
+      if (is_root) {
+        reducer.finish(columns, work.index, first_channel + column, total);
+      } else {
+        store_global(tree.totals + start + column, total);
+      }
+    }
+    if (is_root) return;
+  }
+}
 
 // A warp's runs in shared memory are [kCount][kRunPitch]; the padding avoids bank conflicts.
 template <int kCount>
 constexpr int kRunPitch = kWarpSize + 16 / kCount;
 
-// A warp is 2^lane_bits packs wide, and its other threads (slots) take rows in turn.
+// A warp is 2^lane_bits packs wide, and its other threads (slots) take rows in turn. A reducer
+// with one constant may give it as `constant(image, channel)`, and spare the launch of a table.
 template <class T, int kCount, class Reducer>
 __global__ void __launch_bounds__(kReduceWarps* kWarpSize, 3)
-    reduce_kernel(Columns columns, Level level, int lane_bits, Reducer reducer) {
+    reduce_kernel(Columns columns, Tree tree, int lane_bits, Reducer reducer) {
   using A = typename Reducer::Wide;
   using Reader = ColumnReader<T, kCount, Reducer>;
   constexpr int kRows = 2 * Reader::kRowsInFlight;
-  const WarpChunk work(columns.geometry, level);
+  const WarpChunk work(columns.geometry, tree);
   if (!work.exists) return;
   const int thread = threadIdx.x % kWarpSize, lanes = 1 << lane_bits,
             slots = kWarpSize >> lane_bits;
-  const int32_t start = work.chunk << level.span_bits, first_channel = work.tile * lanes * kCount;
+  const int32_t start = work.chunk << tree.span_bits, first_channel = work.tile * lanes * kCount;
   const int32_t rows = min(work.image.pixels - start, kRunLength * slots);
   const Shared<Pair<A>> shared;
   const int warp_start = threadIdx.x / kWarpSize * kCount * kRunPitch<kCount>;
 
   Reader reader{first_channel + (thread & (lanes - 1)) * kCount, {}};
   if (reader.channel < columns.channels) {
-    reader.load_constants(columns, work.index);
+    if constexpr (!requires { reducer.constant(0, 0); }) {
+      reader.load_constants(columns, work.index);
+    } else {
+#pragma unroll
+      for (int index = 0; index < kCount; ++index) {
+        reader.constants[0][index] = reducer.constant(work.index, reader.channel + index);
+      }
+    }
     typename Reader::Row center{};
     if (Reducer::kCentered && rows > 0) center = reader.load(columns, work.image.offset);
     Pair<A> runs[kCount];
@@ -217,8 +258,7 @@ __global__ void __launch_bounds__(kReduceWarps* kWarpSize, 3)
 
   // Now a thread takes a channel, and merges the slots' runs.
   const int32_t width = min(lanes * kCount, columns.channels - first_channel);
-#pragma unroll 1
-  for (int column = thread; column < width; column += kWarpSize) {
+  climb(columns, tree, work, reducer, first_channel, width, [&](int column) {
     const auto slot_total = [&](int slot) {
       const int place = column % kCount * kRunPitch<kCount> + slot * lanes + column / kCount;
       const int32_t count = (rows - slot + slots - 1) >> (5 - lane_bits);
@@ -228,36 +268,8 @@ __global__ void __launch_bounds__(kReduceWarps* kWarpSize, 3)
 #pragma unroll 1
     for (int slot = 1; slot < min(slots, rows); ++slot)
       total = Reducer::merge(total, slot_total(slot));
-    work.deliver(columns, level, reducer, first_channel + column, total);
-  }
-}
-
-template <class Reducer>
-__global__ void __launch_bounds__(kReduceWarps* kWarpSize, 8)
-    merge_kernel(Columns columns, Level below, Level level, Reducer reducer) {
-  const WarpChunk work(columns.geometry, level);
-  if (!work.exists || below.chunks(work.image.pixels) == 1) return;
-  const int thread = threadIdx.x % kWarpSize;
-  const int32_t channel = work.tile * kMergeLanes + thread % kMergeLanes;
-  const int32_t first = work.chunk * kMergeSlots * kRunLength;
-  const int32_t end = min(first + kMergeSlots * kRunLength, below.chunks(work.image.pixels));
-  // This changes no sum, and loses to any maximum since no row is as late.
-  Total total{Reducer::kInitial, Reducer::kInitial == 0 ? 0.0 : kMaxPixels};
-  if (channel < columns.channels) {
-#pragma unroll 8
-    for (int32_t chunk = first + thread / kMergeLanes; chunk < end; chunk += kMergeSlots) {
-      const int64_t place = below.place(work.image.offset, chunk) * columns.channels + channel;
-      total = Reducer::merge(total, load_global(below.totals + place));
-    }
-  }
-#pragma unroll
-  for (int mask = kMergeLanes; mask < kWarpSize; mask *= 2) {
-    total =
-        Reducer::merge(total, {shuffle_xor(total.first, mask), shuffle_xor(total.second, mask)});
-  }
-  if (thread < kMergeLanes && channel < columns.channels) {
-    work.deliver(columns, level, reducer, channel, total);
-  }
+    return total;
+  });
 }
 
 template <class Task>
@@ -273,41 +285,48 @@ inline bool is_aligned(const Columns& columns) {
          std::all_of(columns.tables, columns.tables + kMaxTables, aligned);
 }
 
-template <class Reducer>
-void reduce_columns(Context& context, const Columns& columns, const Reducer& reducer) {
-  using A = typename Reducer::Wide;
+// A launch leaves its counters at zero, and a stream runs one at a time. So they can be a table of
+// zeros, which is uploaded once for each stream, and no launch has to clear them.
+inline uint32_t* zeroed_counters(Context& context, int64_t count) {
+  const std::vector<uint32_t> zeros(std::bit_ceil<uint64_t>(std::max<int64_t>(count, 1024)));
+  return const_cast<uint32_t*>(context.upload(zeros.data(), std::ssize(zeros)));
+}
+
+inline Tree make_tree(Context& context, const Columns& columns, int span_bits, int32_t tiles) {
   const Geometry& geometry = columns.geometry;
   int32_t largest = 0;
   for (int32_t image = 0; image < geometry.count; ++image) {
     largest = std::max(largest, geometry.host[image].pixels);
   }
-  const auto make_level = [&](int span_bits, int32_t tiles) {
-    Level made{span_bits, tiles, nullptr};
-    if (made.chunks(largest) > 1) {
-      made.totals = context.scratch<Total>(made.place(geometry.pixels, 0) * columns.channels);
-    }
-    return made;
-  };
-  Level level{};
-  dispatch_packs<A>(
-      columns.dtype, columns.channels, is_aligned(columns), [&]<class T>(T, auto count) {
-        constexpr int kCount = decltype(count)::value;
-        // Up to a cache line of each row.
-        const uint32_t packs = columns.channels / kCount,
-                       lanes = std::min(std::bit_ceil(packs), kCount > 1 ? 8u : 32u);
-        level =
-            make_level(std::countr_zero(kRunLength * kWarpSize / lanes), ceil_div(packs, lanes));
-        constexpr int kSharedBytes = kReduceWarps * kCount * kRunPitch<kCount> * sizeof(Pair<A>);
-        launch<reduce_kernel<T, kCount, Reducer>>(context, level.shape(geometry, kSharedBytes),
-                                                  columns, level, std::countr_zero(lanes), reducer);
-      });
-  while (level.totals != nullptr) {
-    const Level below = level;
-    level = make_level(below.span_bits + std::countr_zero(uint32_t{kMergeSlots * kRunLength}),
-                       ceil_div(columns.channels, kMergeLanes));
-    launch<merge_kernel<Reducer>>(context, level.shape(geometry, 0), columns, below, level,
-                                  reducer);
+  Tree tree{span_bits, tiles, nullptr, nullptr};
+  int64_t counters = 0;
+  for (int bits = 0; (tree.chunks(largest) - 1) >> bits > 0; bits += kFanBits) {
+    counters += tree.level_size(geometry, bits + kFanBits);
   }
+  if (counters > 0) {
+    tree.totals = context.scratch<Total>(tree.place(geometry.pixels, 0) * columns.channels);
+    tree.counters = zeroed_counters(context, counters);
+  }
+  return tree;
+}
+
+template <class Reducer>
+void reduce_columns(Context& context, const Columns& columns, const Reducer& reducer) {
+  using A = typename Reducer::Wide;
+  const auto run = [&]<class T>(T, auto count) {
+    constexpr int kCount = decltype(count)::value;
+    // Up to a cache line of each row.
+    const uint32_t packs = columns.channels / kCount,
+                   lanes = std::min(std::bit_ceil(packs), kCount > 1 ? 8u : 32u);
+    const Tree tree = make_tree(context, columns, std::countr_zero(kRunLength * kWarpSize / lanes),
+                                ceil_div(packs, lanes));
+    const int64_t blocks = ceil_div<int64_t>(tree.level_size(columns.geometry, 0), kReduceWarps);
+    constexpr int kSharedBytes = kReduceWarps * kCount * kRunPitch<kCount> * sizeof(Pair<A>);
+    launch<reduce_kernel<T, kCount, Reducer>>(context,
+                                              {{blocks}, kReduceWarps * kWarpSize, kSharedBytes},
+                                              columns, tree, std::countr_zero(lanes), reducer);
+  };
+  dispatch_packs<A>(columns.dtype, columns.channels, is_aligned(columns), run);
 }
 
 template <class Formula>

@@ -263,7 +263,10 @@ Values run_dry(const c10::OperatorHandle& op, const Values& arguments) {
 void run_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Values arguments = torch::jit::pop(*stack, op.schema().arguments().size());
   apply_rules(op, arguments);
-  const Values results = standin_state.dry_run ? run_dry(op, arguments) : run(op, arguments);
+  // Even a dry run uploads, since the tables that it leaves in the cache serve later runs.
+  const bool uploads = op.schema().name() == "aten::copy_" && arguments[1].toTensor().is_cpu();
+  const bool dry = standin_state.dry_run && !uploads;
+  const Values results = dry ? run_dry(op, arguments) : run(op, arguments);
   stack->insert(stack->end(), results.begin(), results.end());
 }
 
