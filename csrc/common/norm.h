@@ -15,11 +15,20 @@ struct NormLayer {
   Activation activation;
 };
 
+// What a batch norm blends its statistics into.
+struct RunningAverages {
+  void *mean, *variance;  // [channels], or null.
+  int64_t mean_stride, variance_stride;
+  Dtype dtype;
+  double momentum, unbiasing;
+};
+
 struct NormForward {
   TR_PARAMS(NormForward);
   NormLayer layer;
   void* output;
   double *mean, *variance;  // [images, groups]
+  RunningAverages running;  // Only for one image, with a group for each channel.
 };
 
 // `layer.columns.other` is the output's gradient.
@@ -33,12 +42,9 @@ struct NormBackward {
 
 struct RunningStats {
   TR_PARAMS(RunningStats);
-  void *running_mean, *running_variance;
-  int64_t mean_stride, variance_stride;
-  Dtype dtype;
+  RunningAverages running;
   const double *mean, *variance;
   int32_t channels;
-  double momentum, unbiasing;
 };
 
 }  // namespace torchragged

@@ -1,5 +1,5 @@
 // The kernels of norm.h. Each back end compiles them once, after its loops for columns.h and its
-// own `dispatch_activation` and `best_order`.
+// own `dispatch_activation` and `best_order`. kFewLaunches says whether each loop is a launch.
 //
 // Forward and backward both reduce the columns, turn each group's totals into constants per image
 // and channel, and map the elements with those.
@@ -85,17 +85,29 @@ struct NormTables {
   }
 };
 
+TR_HD void blend_in(const RunningAverages& running, int32_t channel, double mean, double variance) {
+  const auto blend = [&](void* averages, int64_t index, double value) {
+    const double old = load_any(averages, running.dtype, index);
+    store_any(averages, running.dtype, index,
+              (1 - running.momentum) * old + running.momentum * value);
+  };
+  blend(running.mean, channel * running.mean_stride, mean);
+  blend(running.variance, channel * running.variance_stride, variance * running.unbiasing);
+}
+
 // As a task, it merges a group's channels. A group of one channel needs no such step.
 template <class A>
 struct NormStatistics : Welford<A> {
   NormTables<A> norm;
   double *mean, *variance;
   Total* channel_moments;
+  RunningAverages running;
 
   TR_HD void set(int32_t image, int32_t group, Total moments) const {
     mean[norm.statistic(image, group)] = moments.first;
     variance[norm.statistic(image, group)] = moments.second;
     norm.set_forward(image, group, moments.first, moments.second);
+    if (running.mean) blend_in(running, group, moments.first, moments.second);
   }
 
   TR_HD void finish(const Columns& columns, int32_t image, int32_t channel, Total total) const {
@@ -178,17 +190,34 @@ struct NormGradReducer : Summing<A> {
   }
 };
 
+// Without an activation the sums need only the center, so the tables can wait until the end.
+template <class A>
+struct LinearGradReducer : NormGradReducer<A, Activation::kNone> {
+  static constexpr int kTables = 1;
+
+  TR_HD A constant(int32_t image, int32_t channel) const {
+    const NormTables<A>& norm = this->gradients.norm;
+    const int32_t group = norm.group_size == 1 ? channel : channel / norm.group_size;
+    return static_cast<A>(this->gradients.mean[norm.statistic(image, group)]);
+  }
+
+  TR_HD void add(Pair<A>& run, const Element<A>& element, Step<A> /*step*/) const {
+    run.first += element.other;
+    run.second += element.other * (element.x - element.constants[0]);
+  }
+
+  TR_HD void finish(const Columns& columns, int32_t image, int32_t channel, Total total) const {
+    NormGradReducer<A, Activation::kNone>::finish(columns, image, channel, total);
+    const int32_t size = this->gradients.norm.group_size;
+    if (channel % size == 0) RestoreTables<A>{this->gradients}(image, channel / size);
+  }
+};
+
 struct RunningStatsTask {
   RunningStats p;
 
-  TR_HD void blend(void* running, int64_t index, double value) const {
-    const double old = load_any(running, p.dtype, index);
-    store_any(running, p.dtype, index, (1 - p.momentum) * old + p.momentum * value);
-  }
-
   TR_HD void operator()(int32_t /*image*/, int32_t channel) const {
-    blend(p.running_mean, channel * p.mean_stride, p.mean[channel]);
-    blend(p.running_variance, channel * p.variance_stride, p.variance[channel] * p.unbiasing);
+    blend_in(p.running, channel, p.mean[channel], p.variance[channel]);
   }
 };
 
@@ -197,7 +226,7 @@ void norm_forward(Context& context, const NormForward& p) {
   const NormTables<A> norm(context, p.layer, kCenter + 1);
   const Columns& columns = norm.layer.columns;
   Total* moments = norm.group_size > 1 ? context.scratch<Total>(columns.cells()) : nullptr;
-  const NormStatistics<A> statistics{{}, norm, p.mean, p.variance, moments};
+  const NormStatistics<A> statistics{{}, norm, p.mean, p.variance, moments, p.running};
   reduce_columns(context, columns, statistics);
   if (moments) for_each_item(context, columns.geometry.count, p.layer.groups, statistics);
   dispatch_activation<A>(p.layer.activation, [&](auto fixed) {
@@ -212,11 +241,16 @@ void norm_backward(Context& context, const NormBackward& p) {
                                    static_cast<A*>(p.weight_grad), static_cast<A*>(p.bias_grad)};
   const Columns& columns = gradients.norm.layer.columns;
   const int32_t images = columns.geometry.count;
-  for_each_item(context, images, p.layer.groups, RestoreTables<A>{gradients});
   dispatch_activation<A>(p.layer.activation, [&](auto fixed) {
     constexpr Activation kFixed = decltype(fixed)::value;
     const NormGradFormula<A, kFixed> formula{{p.layer.activation}};
-    reduce_columns(context, columns, NormGradReducer<A, kFixed>{{}, formula, gradients});
+    const NormGradReducer<A, kFixed> reducer{{}, formula, gradients};
+    if constexpr (kFewLaunches && kFixed == Activation::kNone) {
+      reduce_columns(context, columns, LinearGradReducer<A>{reducer});
+    } else {
+      for_each_item(context, images, p.layer.groups, RestoreTables<A>{gradients});
+      reduce_columns(context, columns, reducer);
+    }
     if (gradients.norm.group_size > 1) for_each_item(context, images, p.layer.groups, gradients);
     if (p.input_grad) map_columns(context, columns, formula, p.input_grad);
   });

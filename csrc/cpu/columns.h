@@ -17,6 +17,7 @@ namespace torchragged {
 constexpr int kLinesAtOnce = 4;     // Lines added between a load and a store of the accumulators.
 constexpr int kLinesInChunk = 256;  // The longest run that is added in float32.
 constexpr bool kLongRuns = true;
+constexpr bool kFewLaunches = false;
 
 inline int32_t full_fold(int32_t channels) {
   if (channels >= 128) return 1;

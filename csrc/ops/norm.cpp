@@ -74,7 +74,8 @@ ThreeTensors normalize(const Tensor& x, const OptionalTensor& weight, const Opti
   norm.call.run(NormForward{.layer = norm.layer,
                             .output = output.data_ptr(),
                             .mean = static_cast<double*>(mean.data_ptr()),
-                            .variance = static_cast<double*>(variance.data_ptr())});
+                            .variance = static_cast<double*>(variance.data_ptr()),
+                            .running = {}});
   return {output, mean, variance};
 }
 
@@ -99,25 +100,80 @@ ThreeTensors normalize_backward(const Tensor& grad, const Tensor& mean, const Te
   return {input_grad, weight_grad, bias_grad};
 }
 
+RunningAverages running_averages(const Call& call, const Tensor& mean, const Tensor& variance,
+                                 int64_t pixels, double momentum) {
+  call.check(mean.defined(), "running_mean is missing");
+  call.expect("running_mean", mean, {call.channels()}, mean.scalar_type());
+  call.expect("running_var", variance, {call.channels()}, mean.scalar_type());
+  call.check(pixels > 1, "an unbiased variance needs more than 1 value per channel, got ", pixels);
+  return {.mean = mean.data_ptr(),
+          .variance = variance.data_ptr(),
+          .mean_stride = mean.stride(0),
+          .variance_stride = variance.stride(0),
+          .dtype = call.dtype(mean.scalar_type()),
+          .momentum = momentum,
+          .unbiasing = static_cast<double>(pixels) / static_cast<double>(pixels - 1)};
+}
+
 void update_running_stats(const Tensor& running_mean, const Tensor& running_var, const Tensor& mean,
                           const Tensor& var, int64_t pixels, double momentum) {
   check(running_mean.defined() && running_mean.dim() == 1,
         "update_running_stats: running_mean must have one dimension");
   Call call("update_running_stats", torch::stable::unsqueeze(running_mean, 0));
   const int32_t channels = call.channels();
-  call.expect("running_var", running_var, {channels});
-  call.check(pixels > 1, "an unbiased variance needs more than 1 value per channel, got ", pixels);
   call.run(
-      RunningStats{.running_mean = running_mean.data_ptr(),
-                   .running_variance = running_var.data_ptr(),
-                   .mean_stride = running_mean.stride(0),
-                   .variance_stride = running_var.stride(0),
-                   .dtype = call.dtype(),
+      RunningStats{.running = running_averages(call, running_mean, running_var, pixels, momentum),
                    .mean = read_doubles(call, "mean", mean, {1, channels}),
                    .variance = read_doubles(call, "var", var, {1, channels}),
-                   .channels = channels,
-                   .momentum = momentum,
-                   .unbiasing = static_cast<double>(pixels) / static_cast<double>(pixels - 1)});
+                   .channels = channels});
+}
+
+int64_t channels_of(const Tensor& x) { return x.defined() && x.dim() == 2 ? x.size(1) : 0; }
+
+// `normalize` over all rows and `update_running_stats` in the launches of the first. The second
+// result has a row of means and one of variances.
+std::tuple<Tensor, Tensor> batch_norm(const Tensor& x, const OptionalTensor& weight,
+                                      const OptionalTensor& bias, double eps,
+                                      const OptionalTensor& running_mean,
+                                      const OptionalTensor& running_var, double momentum) {
+  const int64_t channels = channels_of(x);
+  NormCall norm(x, weight, bias, std::nullopt, channels, eps, 0);
+  Call& call = norm.call;
+  call.check(running_mean.has_value() == running_var.has_value(),
+             "a running mean and variance come together");
+  RunningAverages running{};
+  if (running_mean && running_var) {
+    running = running_averages(call, *running_mean, *running_var, x.size(0), momentum);
+  }
+  Tensor output = call.allocate(per_pixel(norm.layer.columns));
+  Tensor moments = call.allocate({2, channels}, ScalarType::Double);
+  auto* mean = static_cast<double*>(moments.data_ptr());
+  call.run(NormForward{.layer = norm.layer,
+                       .output = output.data_ptr(),
+                       .mean = mean,
+                       .variance = mean + channels,
+                       .running = running});
+  return {output, moments};
+}
+
+ThreeTensors batch_norm_backward(const Tensor& grad, const Tensor& moments, bool needs_input_grad,
+                                 const Tensor& x, const OptionalTensor& weight, double eps) {
+  const int64_t channels = channels_of(x);
+  NormCall norm(x, weight, std::nullopt, std::nullopt, channels, eps, 0);
+  Call& call = norm.call;
+  Columns& columns = norm.layer.columns;
+  columns.other = call.read("grad", grad, per_pixel(columns));
+  const double* mean = read_doubles(call, "moments", moments, {2, channels});
+  Tensor input_grad = call.allocate({needs_input_grad ? x.size(0) : 0, channels});
+  Tensor weight_grad = call.allocate({channels}, wide_type(columns));
+  Tensor bias_grad = call.allocate({channels}, wide_type(columns));
+  call.run(NormBackward{.layer = norm.layer,
+                        .mean = mean,
+                        .variance = mean + channels,
+                        .input_grad = needs_input_grad ? input_grad.data_ptr() : nullptr,
+                        .weight_grad = weight_grad.data_ptr(),
+                        .bias_grad = bias_grad.data_ptr()});
+  return {input_grad, weight_grad, bias_grad};
 }
 
 }  // namespace
@@ -129,6 +185,12 @@ void update_running_stats(const Tensor& running_mean, const Tensor& running_var,
 TR_OP(normalize, "(" TR_NORM_SIGNATURE)
 TR_OP(normalize_backward,
       "(Tensor grad, Tensor mean, Tensor variance, bool needs_input_grad, " TR_NORM_SIGNATURE)
+TR_OP(batch_norm,
+      "(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor(a!)? running_mean, "
+      "Tensor(b!)? running_var, float momentum) -> (Tensor, Tensor)")
+TR_OP(batch_norm_backward,
+      "(Tensor grad, Tensor moments, bool needs_input_grad, Tensor x, Tensor? weight, float eps) "
+      "-> (Tensor, Tensor, Tensor)")
 TR_OP(update_running_stats,
       "(Tensor(a!) running_mean, Tensor(b!) running_var, Tensor mean, Tensor var, SymInt pixels, "
       "float momentum) -> ()")

@@ -113,6 +113,36 @@ def test_running_stats(backend, dtype):
     assert_close(running.T, torch.stack(expected))
 
 
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+def test_batch_norm_updates_the_running_stats_too(backend, dtype):
+    x = (torch.randn(300, 24) * 2 + 1).to(dtype)
+    weight, bias = torch.randn(2, 24, dtype=wide_type(dtype))
+    running = (torch.rand(24, 2) + 1).to(dtype)
+    expected = [column.double().clone() for column in running.T]
+    F.batch_norm(x.double(), *expected, training=True, momentum=0.3)
+    running = running.to(backend.device)
+    norm.train_batch_norm(x.to(backend.device), None, None, EPS, *running.T, 0.3)
+    assert_close(running.T, torch.stack(expected))
+    check_against(
+        lambda *operands: norm.train_batch_norm(*operands, EPS, None, None, 0.1),
+        lambda *operands: alone(*operands, None, 24),
+        [x, weight, bias],
+        backend,
+    )
+
+
+def test_derivatives_of_batch_norm():
+    operands = [torch.randn(shape).double().requires_grad_() for shape in ((7, 4), 4, 4)]
+    check_derivatives(lambda *all: norm.train_batch_norm(*all, EPS, None, None, 0.1), *operands)
+
+
+def test_opcheck_of_batch_norm():
+    layer = torch.randn(7, 4), torch.randn(4), None, EPS, torch.zeros(4), torch.ones(4), 0.1
+    torch.library.opcheck(ops.batch_norm, layer, test_utils=["test_schema", "test_faketensor"])
+    y, moments = ops.batch_norm(*layer)
+    torch.library.opcheck(ops.batch_norm_backward, (y, moments, True, *layer[:2], EPS))
+
+
 def test_keeps_only_the_input():
     x, saved = torch.randn(50, 4, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
@@ -162,6 +192,9 @@ def test_bad_arguments():
         ),
         (lambda: norm.update_running_stats(x[0], x[1], stats, stats, 1, 0.1), "more than 1 value"),
         (lambda: norm.update_running_stats(x[0], x[1, :2], stats, stats, 6, 0.1), "running_var"),
+        (lambda: ops.batch_norm(x, None, None, EPS, x[0], None, 0.1), "come together"),
+        (lambda: ops.batch_norm(x, None, None, EPS, x[0, :2], x[1], 0.1), "running_mean has"),
+        (lambda: ops.batch_norm_backward(x, stats, True, x, None, EPS), "moments has shape"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             call()

@@ -17,7 +17,7 @@ def scaled(sizes, numerator, denominator=1):
 OPS = {
     "mean": lambda x, s: reduce.global_avg_pool(x, None, s),
     "norm": lambda x, s: norm.normalize(x, None, None, s, 4, 1e-5, 4)[0],
-    "batch norm": lambda x, s: norm.normalize(x, None, None, None, x.shape[1], 1e-5, 0)[0],
+    "batch norm": lambda x, s: norm.train_batch_norm(x, None, None, 1e-5, None, None, 0.1),
     "max pool": lambda x, s: pool.max_pool(x, *scaled(s, 1, 2), WINDOW),
     "avg pool": lambda x, s: pool.avg_pool(x, *scaled(s, 1, 2), WINDOW, True, None),
     "nearest": lambda x, s: resample.resize(x, *scaled(s, 2), "nearest", None, None),
@@ -68,6 +68,26 @@ def test_launches_do_not_depend_on_the_image_count(name):
 def test_any_batch_spreads_over_the_card(name, sizes):
     for launch in main_passes(launches_of(name, sizes, emulator_multiprocessors=8)):
         assert launch.blocks >= 8, launch
+
+
+def test_batch_norm_takes_two_launches_each_way_at_any_size():
+    x, running = torch.empty(3_000_000, 8, requires_grad=True), torch.ones(2, 8)
+    with harness.dry_run() as launches:
+        y = norm.train_batch_norm(x, None, None, 1e-5, *running, 0.1)
+        torch.autograd.grad(y, x, y.detach())
+    assert len(launches) == 4
+
+
+@pytest.mark.parametrize("backwards", [0, 1])
+def test_chunks_merge_in_trees_of_any_depth(backwards):
+    """A chunk has 32 rows here. The second run needs the counters that the first left."""
+    lengths = [32, 33, 0, 32 * 16, 32 * 16 + 1, 5, 32 * 256 + 1, 32 * 17]
+    x, sizes = torch.randint(-9, 9, (sum(lengths), 33)).float(), torch.tensor(lengths)
+    sizes = torch.stack([torch.ones_like(sizes), sizes], 1)
+    expected = torch.stack([part.sum(0) for part in x.split(lengths)])
+    with harness.emulated(emulator_reversed=backwards):
+        for sign in 1, -1:
+            assert torch.equal(reduce.image_sum(sign * x, None, sizes), sign * expected)
 
 
 def test_threads_share_a_large_window():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchragged import _C
 from torchragged._check import sampling
 from torchragged._check.oracle import PRECISIONS, Case
+from torchragged._ops import norm
 from torchragged.nn import Normalize, functional
 from torchragged.nn.fusion import fuse
 
@@ -173,6 +174,15 @@ def _running_statistics(x: Tensor) -> Tensor:
     return torch.cat([mean, variance])[None]
 
 
+def _running_statistics_apart(x: Tensor) -> Tensor:
+    """By the two ops that compiled code calls."""
+    values = x.values()
+    running = values.new_ones(2, values.shape[1])
+    _, mean, variance = norm.normalize(values, None, None, None, values.shape[1], 1e-5, 0)
+    norm.update_running_stats(running[0], running[1], mean, variance, len(values), 0.75)
+    return running.view(1, -1)
+
+
 def _masked_mean(x: Tensor) -> Tensor:
     return functional.global_avg_pool2d(x, x[:, :1].detach().abs())
 
@@ -323,6 +333,8 @@ FAMILIES = {
         _batch_norm(64),
         _batch_norm(3, sizes=_MANY_CHUNKS),
         Case("running statistics", _running_statistics, backward=False, spans_batch=True),
+        Case("running statistics, as compiled", _running_statistics_apart, backward=False,
+             spans_batch=True, reference=_running_statistics),
     ]),
     "reductions": Family([
         *_wide_and_narrow("mean", lambda x: x.mean((2, 3))),

@@ -4,10 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from torchragged import _compat
 from torchragged._ops import reduce
 from torchragged._ops.activation import ACTIVATIONS
-from torchragged._ops.registration import Gradients, Saved, register
+from torchragged._ops.registration import (
+    Gradients,
+    Saved,
+    needs_gradient,
+    refuse_forward_mode,
+    register,
+)
 
 
 def _segments(sizes: Tensor | None) -> int:
@@ -61,18 +69,22 @@ def _composite(
     return ACTIVATIONS[activation].function(linear).to(x.dtype)
 
 
+def _differentiable_gradients(grad: Tensor, operands: Any, needs: Any, *settings: Any) -> Gradients:
+    # Aliases keep the gradients apart when one operand was computed from another.
+    x, weight, bias = operands = [t if t is None else t.view_as(t) for t in operands]
+    output = _composite(x, weight, bias, *settings)
+    wanted = [operand for operand, needed in zip(operands, needs) if needed]
+    found = iter(torch.autograd.grad(output, wanted, grad, create_graph=True))
+    return tuple(next(found) if needed else None for needed in needs)
+
+
 def _backward(ctx: Any, saved: Saved, grad: Tensor | None, *_: None) -> Gradients:
     if grad is None:
         return ()
     mean, variance, *operands, sizes = saved
     needs = ctx.needs_input_grad[:3]
     if torch.is_grad_enabled():
-        # Aliases keep the gradients apart when one operand was computed from another.
-        x, weight, bias = operands = [t if t is None else t.view_as(t) for t in operands]
-        output = _composite(x, weight, bias, sizes, *ctx.settings)
-        wanted = [operand for operand, needed in zip(operands, needs) if needed]
-        found = iter(torch.autograd.grad(output, wanted, grad, create_graph=True))
-        return tuple(next(found) if needed else None for needed in needs)
+        return _differentiable_gradients(grad, operands, needs, sizes, *ctx.settings)
     x_grad, *shares = _first_order(grad, mean, variance, needs[0], *operands, sizes, *ctx.settings)
     totals = [
         (share.squeeze(0) if sizes is None else share.sum(0)) if needed else None
@@ -100,3 +112,73 @@ def update_running_stats(
     torch.ops.torchragged.update_running_stats.default(
         running_mean, running_var, mean, var, pixels, momentum
     )
+
+
+def _fake_batch_norm(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(2, x.shape[1], dtype=torch.float64)
+
+
+def _fake_batch_norm_backward(grad: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    _moments, needs_input_grad, x, *_ = rest
+    total = x.new_empty(x.shape[1], dtype=reduce.wide_type(x.dtype))
+    input_grad = x.new_empty(x.shape[0] if needs_input_grad else 0, x.shape[1])
+    return input_grad, total, torch.empty_like(total)
+
+
+_batch_norm = torch.ops.torchragged.batch_norm.default
+_batch_gradients = torch.ops.torchragged.batch_norm_backward.default
+torch.library.register_fake(_batch_norm, _fake_batch_norm)
+torch.library.register_fake(_batch_gradients, _fake_batch_norm_backward)
+
+
+class BatchNorm(torch.autograd.Function):
+    """torch registers no gradient for an op that writes to an argument, so graphs cannot use it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, settings: Saved) -> Tensor:
+        with _compat.below_autograd():
+            output, moments = _batch_norm(x, weight, bias, *settings)
+        ctx.takes_packed_gradients, ctx.eps = True, settings[0]
+        ctx.save_for_backward(moments, x, weight, bias)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (moments, x, weight, bias), needs = ctx.saved_tensors, ctx.needs_input_grad
+        with _compat.as_packed():
+            if torch.is_grad_enabled():
+                layer = None, x.shape[1], ctx.eps, 0
+                return *_differentiable_gradients(grad, (x, weight, bias), needs[:3], *layer), None
+            if _compat.in_forward_ad():
+                refuse_forward_mode("batch_norm_backward")
+            with _compat.below_autograd():
+                found = _batch_gradients(grad, moments, needs[0], x, weight, ctx.eps)
+        return (
+            found[0] if needs[0] else None,
+            found[1] if needs[1] else None,
+            found[2] if needs[2] else None,
+            None,
+        )
+
+
+def train_batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    running_mean: Any,
+    running_var: Any,
+    momentum: float,
+) -> Tensor:
+    """Normalizes over all rows, and blends their statistics into the running ones, if any."""
+    if is_dynamo_compiling():
+        result, mean, variance = normalize(x, weight, bias, None, x.shape[1], eps, 0)
+        if running_mean is not None:
+            update_running_stats(running_mean, running_var, mean, variance, x.shape[0], momentum)
+        return result
+    if _compat.in_forward_ad():
+        refuse_forward_mode("batch_norm")
+    if needs_gradient(x, weight, bias):
+        return BatchNorm.apply(x, weight, bias, (eps, running_mean, running_var, momentum))
+    with _compat.below_autograd():
+        return _batch_norm(x, weight, bias, eps, running_mean, running_var, momentum)[0]

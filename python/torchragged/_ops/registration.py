@@ -1,7 +1,7 @@
 """Completes an op from the compiled module with its fake and its gradient."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -10,6 +10,18 @@ from torchragged import _backends, _compat  # noqa: F401  (loading the module de
 
 Saved = tuple[Any, ...]
 Gradients = tuple[torch.Tensor | None, ...]
+
+
+def refuse_forward_mode(name: str) -> NoReturn:
+    raise RuntimeError(f"torchragged::{name} does not support forward-mode derivatives")
+
+
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def register(
@@ -56,7 +68,7 @@ def register(
         if is_dynamo_compiling():
             return op(*inputs)
         if _compat.in_forward_ad():
-            raise RuntimeError(f"torchragged::{name} does not support forward-mode derivatives")
+            refuse_forward_mode(name)
         if torch.is_grad_enabled():
             for value in inputs:
                 if getattr(value, "requires_grad", False):

@@ -5,12 +5,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchragged import _dynamo
 from torchragged._batch import RaggedBatch, contents, result_of, wrap
+from torchragged._exact import is_exact_mode_enabled
 from torchragged._matching import expand_rows
 from torchragged._ops import cpu_only
-from torchragged._ops.norm import normalize, update_running_stats
+from torchragged._ops.cpu_only import MIN_ELEMENTS
+from torchragged._ops.norm import normalize, train_batch_norm
 from torchragged._ops.reduce import image_affine, wide_type
 from torchragged._overrides import autocast, image_reductions
 from torchragged._overrides.arguments import (
@@ -30,7 +33,7 @@ from torchragged._shape.dim import column_of, has_dim
 from torchragged._shape.geometry import Geometry
 from torchragged._shape.shape import IMAGES, VOLUMES, sides_in, sides_outside
 from torchragged._shape.tables import require, upload
-from torchragged._subclass import name_of
+from torchragged._subclass import name_of, unsupported
 
 
 def _normalize(
@@ -41,13 +44,13 @@ def _normalize(
     return normalize(values, weight, bias, sizes, groups, eps, activation)
 
 
-def _tracks(running_mean: Any, running_var: Any, values: Tensor) -> bool:
+def _check_running(running_mean: Any, running_var: Any, values: Tensor) -> None:
     if running_mean is None and running_var is None:
-        return False
+        return
+    channels = (values.shape[1],)
     for statistic in (running_mean, running_var):
-        if not isinstance(statistic, Tensor) or statistic.shape != values.shape[1:]:
+        if not isinstance(statistic, Tensor) or statistic.shape != channels:
             raise RuntimeError("a running mean and variance each need one element per channel")
-    return True
 
 
 @override(F.batch_norm)
@@ -67,19 +70,35 @@ def batch_norm(
     if values.dim() > 2:  # The other channel axes count as pixels.
         spread = values.movedim(place, -1)
         values = spread.flatten(0, -2)
-    if training:
-        if packed.shape.batch_axis() is None and packed.geometry.count > 1:
-            refuse("batch_norm in training without a batch axis", packed)
-        result = _train_batch_norm(values, running_mean, running_var, weight, bias, momentum, eps)
-    else:
-        statistics = [dense(t, "batch_norm") for t in (running_mean, running_var, weight, bias)]
-        if _suits_columns(values, statistics):
-            result = _scale_and_shift(values, statistics, eps)
-        else:
-            result = func(values, *statistics, False, momentum, eps)
+    if training and packed.shape.batch_axis() is None and packed.geometry.count > 1:
+        refuse("batch_norm in training without a batch axis", packed)
+    layer = running_mean, running_var, weight, bias
+    result = batch_norm_of_rows(values, *layer, training, momentum, eps)
     if packed.values.dim() > 2:
         result = result.view(spread.shape).movedim(-1, place).contiguous()
     return wrap(*packed.like(result))
+
+
+def batch_norm_of_rows(
+    values: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if RaggedBatch in [type(running_mean), type(running_var), type(weight), type(bias)]:
+        unsupported("batch_norm with a batch in this position")
+    if training:
+        return _train_batch_norm(values, running_mean, running_var, weight, bias, momentum, eps)
+    # The two kernels round differently, so in exact mode a batch's size must not decide.
+    if not is_dynamo_compiling() and (values.numel() >= MIN_ELEMENTS or is_exact_mode_enabled()):
+        statistics = [running_mean, running_var, weight, bias]
+        if _suits_columns(values, statistics):
+            return _scale_and_shift(values, statistics, eps)
+    return F.batch_norm(values, running_mean, running_var, weight, bias, False, momentum, eps)
 
 
 def _suits_columns(values: Tensor, statistics: list[Any]) -> bool:
@@ -113,11 +132,11 @@ def _train_batch_norm(
     _dynamo.assume(pixels > 1)
     if pixels <= 1:
         raise ValueError("batch_norm: expected more than 1 value per channel when training")
+    wide = wide_type(values.dtype)
+    weight, bias = convert(weight, wide), convert(bias, wide)
+    _check_running(running_mean, running_var, values)
     # torch's kernel for [P, C] loses precision on the CPU, from about a million pixels.
-    result, mean, variance = _normalize(values, weight, bias, None, values.shape[1], eps)
-    if _tracks(running_mean, running_var, values):
-        update_running_stats(running_mean, running_var, mean, variance, pixels, momentum)
-    return result
+    return train_batch_norm(values, weight, bias, eps, running_mean, running_var, momentum)
 
 
 @override(torch.batch_norm_stats)
@@ -157,7 +176,8 @@ def instance_norm(
     packed, geometry = _samples(input, "instance_norm")
     values = packed.values
     result, mean, variance = _normalize(values, weight, bias, geometry.sizes, values.shape[1], eps)
-    if _tracks(running_mean, running_var, values):
+    _check_running(running_mean, running_var, values)
+    if running_mean is not None:
         areas = geometry.areas().double().unsqueeze(1)
         unbiased = variance * upload(areas / (areas - 1).clamp(min=1), values.device)
         running_mean.lerp_(mean.mean(0).to(running_mean.dtype), momentum)
