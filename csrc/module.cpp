@@ -5,6 +5,30 @@
 #include "common/geometry.h"
 #include "ops/backends.h"
 #include "ops/instruction_sets.h"
+#include "ops/size_survey.h"
+
+namespace {
+
+// Every new geometry comes through here, and pybind11's dispatch would take longer than the work.
+PyObject* survey_sizes(PyObject* /*module*/, PyObject* array) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS) != 0) return nullptr;
+  PyObject* result = nullptr;
+  if (view.ndim == 2 && view.itemsize == sizeof(int64_t)) {
+    const auto [shortest, longest, pixels] = torchragged::survey_sizes(
+        static_cast<const int64_t*>(view.buf), view.shape[0], view.shape[1]);
+    result = Py_BuildValue("LLd", static_cast<long long>(shortest), static_cast<long long>(longest),
+                           pixels);
+  } else {
+    PyErr_SetString(PyExc_TypeError, "sizes must be int64, with a row for each image");
+  }
+  PyBuffer_Release(&view);
+  return result;
+}
+
+PyMethodDef quick_functions[] = {{"survey_sizes", survey_sizes, METH_O, nullptr}, {}};
+
+}  // namespace
 
 PYBIND11_MODULE(_C, module) {
   namespace tr = torchragged;
@@ -26,4 +50,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("take_notes", &tr::take_notes);
   module.def("empty_cache", &tr::empty_cache);
   module.def("table_uploads", &tr::table_uploads);
+  if (PyModule_AddFunctions(module.ptr(), quick_functions) != 0) {
+    throw pybind11::error_already_set();
+  }
 }

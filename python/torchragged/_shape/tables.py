@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchragged import _dynamo
-from torchragged._C import MAX_IMAGES, MAX_PIXELS, MAX_SIDE
+from torchragged._C import MAX_IMAGES, MAX_PIXELS, MAX_SIDE, survey_sizes
 
 
 def _show(size: np.ndarray) -> str:
@@ -28,7 +28,11 @@ def _check_count(sizes: np.ndarray, what: str) -> None:
 def checked(sizes: np.ndarray, what: str, source: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Takes over `sizes`, which may come from the sizes `source`, if they are within the limits."""
     _check_count(sizes, what)
-    if sizes.min() < 1 or sizes.max() > MAX_SIDE:
+    if sizes.dtype.kind == "f":  # Whole numbers, but perhaps too large for an integer.
+        sizes = sizes.clip(0, MAX_SIDE + 1)
+    sizes = sizes.astype(np.int64, order="C", copy=False)
+    shortest, longest, pixels = survey_sizes(sizes)
+    if shortest < 1 or longest > MAX_SIDE:
         index = int(((sizes < 1) | (sizes > MAX_SIDE)).any(1).argmax())
         if source is None:
             size = _show(sizes[index])
@@ -36,11 +40,10 @@ def checked(sizes: np.ndarray, what: str, source: Tensor | None = None) -> tuple
         problem = "is too small" if sizes[index].min() < 1 else f"grows past {MAX_SIDE} a side"
         size = _show(source.numpy()[index])
         raise RuntimeError(f"{what}: image {index}, which is {size} here, {problem}")
-    return _as_tensors(sizes, sizes.prod(1, dtype=np.float64).sum(), what)
+    return _as_tensors(sizes, pixels, what)
 
 
 def _as_tensors(sizes: np.ndarray, pixels: float, what: str) -> tuple[Tensor, Tensor]:
-    sizes = sizes.astype(np.int64, order="C", copy=False)
     if pixels > MAX_PIXELS:
         index = int((sizes.prod(1, dtype=np.float64).cumsum() > MAX_PIXELS).argmax())
         raise ValueError(
@@ -85,13 +88,14 @@ def copy_sizes(sizes: Tensor, what: str) -> tuple[Tensor, Tensor]:
 
 @host_op("(Tensor sizes, str what) -> (Tensor, Tensor)", fake_geometry)
 def copy_sides(sizes: Tensor, what: str) -> tuple[Tensor, Tensor]:
-    array = sizes.numpy().copy()
+    array = sizes.numpy().astype(np.int64, order="C")
     _check_count(array, what)
-    if array.size and (array.min() < 0 or array.max() > MAX_PIXELS):
+    shortest, longest, pixels = survey_sizes(array)
+    if shortest < 0 or longest > MAX_PIXELS:
         index = int(((array < 0) | (array > MAX_PIXELS)).any(1).argmax())
         size = _show(array[index])
         raise RuntimeError(f"{what}: image {index} is {size}; a side must be 0 to {MAX_PIXELS}")
-    return _as_tensors(array, array.prod(1, dtype=np.float64).sum(), what)
+    return _as_tensors(array, pixels, what)
 
 
 @host_op("(Tensor sizes, int kept, SymInt count) -> Tensor", lambda s, _, n: s.new_empty(n, 2))
