@@ -29,7 +29,7 @@ from torchragged._shape.arrangement import for_users
 from torchragged._shape.dim import lengths
 from torchragged._shape.geometry import Geometry, Sizes
 from torchragged._shape.shape import Shape, hides_channels, spatial_shape
-from torchragged._subclass import BATCH_OVERRIDES, Subclass, become, plain
+from torchragged._subclass import BATCH_OVERRIDES, SHORTCUTS, Subclass, become, plain
 
 _HELD_AS = "how torchragged holds this output"
 
@@ -43,6 +43,7 @@ class RaggedBatch(Subclass):
     """
 
     _overrides = BATCH_OVERRIDES
+    _shortcuts = SHORTCUTS
 
     _geometry: Geometry
     _shape: Shape
@@ -137,8 +138,11 @@ class RaggedBatch(Subclass):
     def _consume(self) -> None:
         if _loans.OPEN:
             _loans.settle(self)
-        if not self.requires_grad:
-            return
+        if self.requires_grad:
+            self._follow_node()
+
+    def _follow_node(self) -> None:
+        """Sees to it that a user's autograd.Function gets and gives gradients as batches."""
         node: Any = self.grad_fn
         if node is not None and not torch.is_grad_enabled():  # As in an autograd.Function.
             node.metadata[_HELD_AS, self.output_nr] = self._geometry, self._shape, self.shape
@@ -235,6 +239,14 @@ def wrap(
     return batch
 
 
+def wrap_new(values: Any, geometry: Geometry, shape: Shape) -> RaggedBatch:
+    """`wrap` in eager mode, for a tensor that an op has just made."""
+    values.__class__ = RaggedBatch
+    values._geometry = geometry
+    values._shape = shape
+    return values
+
+
 def wrap_like(values: Tensor, batch: RaggedBatch) -> RaggedBatch:
     return wrap(values, batch._geometry, batch._shape.fresh())
 
@@ -285,9 +297,11 @@ def unwrap(batch: RaggedBatch) -> Tensor:
     """A batch's packed tensor, for an op to consume. Valid under the guard only."""
     if is_dynamo_compiling():
         return plain(batch)
-    if batch.requires_grad or _loans.OPEN:
-        batch._consume()
-    if not batch.requires_grad and _compat.saved_tensor_hooks(True):
+    if _loans.OPEN:  # Settling one may give the batch a history.
+        _loans.settle(batch)
+    if batch.requires_grad:
+        batch._follow_node()
+    elif _compat.saved_tensor_hooks(True):
         # A checkpoint keeps such an input as it is, and later reads its shape without the guard.
         return alias(batch)
     return batch

@@ -28,12 +28,16 @@ def in_forward_ad() -> bool:
     return getattr(forward_ad, "_current_level", -1) >= 0
 
 
+# The number of the running backward pass, or -1.
+graph_task = torch._C._current_graph_task_id
+
+
 def dispatch_mode_is_looking() -> bool:
     """Whether a `TorchDispatchMode`, such as the FLOP counter, is running an op of a backward pass.
 
     It gets the batches that autograd saved, with no handler's guard, and needs their buffers.
     """
-    if torch._C._current_graph_task_id() == -1:  # The quicker question comes first.
+    if graph_task() == -1:  # The quicker question comes first.
         return False
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.PythonTLSSnapshot)
 
@@ -140,7 +144,7 @@ def in_guard() -> bool:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return graph_task() != -1
 
 
 def mode_depths() -> tuple[int, int, Any]:

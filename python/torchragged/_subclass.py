@@ -21,9 +21,12 @@ BATCH_OVERRIDES: Table = {}
 DIM_OVERRIDES: Table = {}
 # Handlers that may run the user's code, and so run outside the guard. A key may be a name.
 UNGUARDED_OVERRIDES: Table = {}
+# Tried first in eager mode. They are called like handlers, and return None to pass a call on.
+SHORTCUTS: Table = {}
 
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_RESPELLED = frozenset([*_NUMPY_NAMES, "out"])
 
 
 def _respelled(func: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -38,6 +41,7 @@ class Subclass(Tensor):
     _of_torchragged = True  # How the patches to Dynamo know us.
 
     _overrides: ClassVar[Table]
+    _shortcuts: ClassVar[Table] = {}
     _precedence = 1  # A call goes to the class among its arguments that has the highest.
 
     def __init_subclass__(cls) -> None:
@@ -55,6 +59,17 @@ class Subclass(Tensor):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        tracing = is_dynamo_compiling()
+        if not tracing and func in cls._shortcuts and _dynamo.compile_context() is None:
+            shortcut, result = cls._shortcuts[func], None
+            if _compat.graph_task() < 0 or not _compat.dispatch_mode_is_looking():
+                with _compat.as_packed():
+                    if not kwargs:
+                        result = shortcut(func, *args)
+                    elif _RESPELLED.isdisjoint(kwargs):
+                        result = shortcut(func, *args, **kwargs)
+            if result is not None:
+                return result
         if len(types) > 1:
             for kind in types:
                 if issubclass(kind, Subclass) and kind._precedence > cls._precedence:
@@ -63,7 +78,7 @@ class Subclass(Tensor):
             kwargs = {}
         elif "out" in kwargs or "axis" in kwargs or "keepdims" in kwargs:
             kwargs = _respelled(func, kwargs)
-        if is_dynamo_compiling():
+        if tracing:
             _dynamo.check_traceable()
             if func in operators.OPERATORS:
                 func, args = operators.as_method(func, args)
@@ -82,10 +97,7 @@ class Subclass(Tensor):
             return handler(func, *args, **kwargs)
         if getattr(func, "__name__", "") == "__get__":
             if _python_method_of(func):  # Dynamo asks for these as for attributes.
-                method = getattr(Tensor, _python_method_of(func))
-                return lambda *rest, **named: cls.__torch_function__(
-                    method, types, (args[0], *rest), named
-                )
+                return _bound(cls, getattr(Tensor, _python_method_of(func)), types, args[0])
             # Not NotImplementedError, which `hasattr` would pass on.
             raise AttributeError(f"a {cls.__qualname__} has no attribute {name_of(func)}")
         cls._refuse(name_of(func))
@@ -110,6 +122,10 @@ class Subclass(Tensor):
 
 _dynamo.mark_rows_dynamic(Subclass)
 Derived = TypeVar("Derived", bound=Subclass)
+
+
+def _bound(cls: type[Subclass], method: Handler, types: Sequence[type], tensor: Any) -> Handler:
+    return lambda *rest, **named: cls.__torch_function__(method, types, (tensor, *rest), named)
 
 
 class _Traced:

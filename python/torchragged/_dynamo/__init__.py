@@ -34,7 +34,7 @@ def never_a_frame(function: Function) -> Function:
     return function
 
 
-_compile_context = find("_guards.CompileContext.try_get") or (lambda: None)
+compile_context = find("_guards.CompileContext.try_get") or (lambda: None)
 
 
 def _prepare_dynamo() -> None:
@@ -104,7 +104,7 @@ def _module_of(frame: Any) -> str | None:
 
 def compiler_is_looking(func: Callable[..., Any]) -> bool:
     """The compiler reads a graph input's metadata through the override, and needs the buffer's."""
-    if _compile_context() is None:
+    if compile_context() is None:
         return func in _SIZE_READERS and _module_of(sys._getframe(1).f_back) in _RUNTIME_HELPERS
     _prepare_dynamo()
     return True

@@ -33,6 +33,7 @@ from torchragged._overrides import (  # noqa: F401
     reshape,
     sampling,
     searching,
+    shortcuts,
     sizes,
     triangles,
     unpool,

@@ -27,16 +27,17 @@ def _device_under_autocast(values: Tensor) -> str | None:
 
 
 def _cast(tensor: Any, dtype: torch.dtype) -> Any:
-    if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+    if tensor is None or tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
         return tensor
-    return tensor.to(dtype)
+    return tensor.to(dtype=dtype)
 
 
 def for_convolution(*tensors: Any) -> tuple[Any, ...]:
     device = _device_under_autocast(tensors[0])
     if device is None:
         return tensors
-    return tuple(_cast(tensor, torch.get_autocast_dtype(device)) for tensor in tensors)
+    dtype = torch.get_autocast_dtype(device)
+    return tuple([_cast(tensor, dtype) for tensor in tensors])
 
 
 def convolution_dtype(values: Tensor) -> torch.dtype:

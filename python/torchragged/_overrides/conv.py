@@ -1,5 +1,6 @@
 """Convolution and transposed convolution, of signals, images and volumes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torchragged._matching import broadcast
 from torchragged._ops.activation import ACTIVATIONS
 from torchragged._ops.conv import passes_for
 from torchragged._ops.reduce import global_avg_pool
+from torchragged._ops.registration import needs_gradient
 from torchragged._overrides import autocast, own_kernels
 from torchragged._overrides.arguments import dense, nchw, per_side, stacks
 from torchragged._overrides.registry import Function, override
@@ -18,7 +20,7 @@ from torchragged._overrides.windows import dense_on_windows
 from torchragged._packed import Packed, as_matrix, region
 from torchragged._shape.dim import has_dim, refuse_one_number, table
 from torchragged._shape.geometry import ANY, Geometry, window_rule
-from torchragged._shape.shape import spatial_shape
+from torchragged._shape.shape import rule_of_settings, spatial_shape
 from torchragged._shape.tables import check_equal
 from torchragged._subclass import name_of, plain
 
@@ -29,6 +31,10 @@ _ONE_ROW: Axis = (1, 1, 1, 0, 0)
 @_dynamo.constant_while_tracing
 def _cudnn_may_use_tf32() -> bool:
     return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+def may_use_tf32(values: Tensor) -> bool:
+    return values.dtype == torch.float32 and values.is_cuda and _cudnn_may_use_tf32()
 
 
 def _axis(what: str, kernel: int, stride: int, dilation: int, padding: int | str) -> Axis:
@@ -46,14 +52,14 @@ def _axis(what: str, kernel: int, stride: int, dilation: int, padding: int | str
     return kernel, stride, dilation, padding, padding
 
 
-def _axes(what: str, sides: int, weight: Tensor, *settings: Any) -> list[Axis]:
-    """From the stride, dilation and padding."""
-    if dense(weight, what).dim() != 2 + sides:
-        raise RuntimeError(f"{what}: weight must have {2 + sides} dimensions, not {weight.dim()}")
+def _axes(what: str, sides: int, weight: Sequence[int], *settings: Any) -> list[Axis]:
+    """From the weight's shape, and the stride, dilation and padding."""
+    if len(weight) != 2 + sides:
+        raise RuntimeError(f"{what}: weight must have {2 + sides} dimensions, not {len(weight)}")
     strides, dilations, paddings = [per_side(setting, sides) for setting in settings]
     if has_dim((*strides, *paddings, *dilations)):
         refuse_one_number("a convolution's stride, dilation or padding (F.pad takes one per image)")
-    return [_axis(what, *own) for own in zip(weight.shape[2:], strides, dilations, paddings)]
+    return [_axis(what, *own) for own in zip(weight[2:], strides, dilations, paddings)]
 
 
 def _window(axes: list[Axis]) -> tuple[int, ...]:
@@ -74,15 +80,22 @@ def _output_rule(axis: Axis) -> tuple[int, int, int]:
     return window_rule(kernel, stride, dilation, before + after)
 
 
+@rule_of_settings
+def _sliding(what: str, sides: int, weight: Sequence[int], *settings: Any) -> tuple[Any, ...]:
+    """The window, and what `Geometry.affine` takes."""
+    axes = _axes(what, sides, weight, *settings)
+    return _window(axes), f"{what} with this kernel", tuple([_output_rule(axis) for axis in axes])
+
+
 def convolved_geometry(
     source: Geometry, weight: Tensor, stride: Any, padding: Any, dilation: Any
 ) -> tuple[tuple[int, ...], Geometry]:
     """The window as the ops take it, and the output's geometry."""
     sides = len(source.ones)
     what = f"conv{sides}d"
-    axes = _axes(what, sides, weight, stride, dilation, padding)
-    rules = [_output_rule(axis) for axis in axes]
-    return _window(axes), source.affine(f"{what} with this kernel", *rules)
+    shape = dense(weight, what).shape
+    window, cause, rules = _sliding(what, sides, shape, stride, dilation, padding)
+    return window, source.affine(cause, *rules)
 
 
 def fits_epilogue(residual: Any, input: RaggedBatch, weight: Tensor) -> bool:
@@ -155,10 +168,10 @@ def convolve(
         target.check_same(residual._geometry, f"{what}'s residual")
     operands = autocast.for_convolution(values, weight, bias, summand)
     ops, layer = passes_for(window), (_sizes(source), _sizes(target), target.pixels, window, groups)
-    tf32 = values.is_cuda and _cudnn_may_use_tf32()
-    if pooled and not _needs_gradient(operands):
+    tf32 = may_use_tf32(operands[0])
+    if pooled and not needs_gradient(*operands):
         return ops.avg_pool(*operands, *layer, activation, tf32)
-    if ACTIVATIONS[activation].needs_input and _needs_gradient(operands):
+    if ACTIVATIONS[activation].needs_input and needs_gradient(*operands):
         # Backward needs the activation's input, and storing it is cheaper than convolving again.
         output = ACTIVATIONS[activation].function(ops.forward(*operands, *layer, 0, tf32))
     else:
@@ -170,10 +183,6 @@ def convolve(
 
 def _sides_of(func: Function) -> int:
     return int(name_of(func)[-2])
-
-
-def _needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 @override(torch.conv1d, torch.conv2d, torch.conv3d)
@@ -189,8 +198,9 @@ def conv(
     groups: int = 1,
 ) -> Tensor:
     if own_kernels.has_images_as_groups(input, groups):
-        axes = _axes(name_of(func), _sides_of(func), weight, stride, dilation, padding)
-        return own_kernels.convolve_each(input, weight, dense(bias, name_of(func)), axes, groups)
+        what = name_of(func)
+        axes = _axes(what, _sides_of(func), dense(weight, what).shape, stride, dilation, padding)
+        return own_kernels.convolve_each(input, weight, dense(bias, what), axes, groups)
     return convolve(_sides_of(func), input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -228,7 +238,7 @@ def conv_transpose(
     what, sides = name_of(func), _sides_of(func)
     images = stacks(input, what, sides)
     source, extra = images.geometry, per_side(output_padding, sides)
-    axes = _axes(what, sides, weight, stride, dilation, padding)
+    axes = _axes(what, sides, dense(weight, what).shape, stride, dilation, padding)
     if has_dim(extra):  # From `output_size=skip.shape`: pad every image fully, then trim each.
         most = [max(axis[1], axis[2]) - 1 for axis in axes]
         full = conv_transpose(func, input, weight, bias, stride, padding, most, groups, dilation)
@@ -239,6 +249,6 @@ def conv_transpose(
     window = _window([axis for axis, _ in turned])
     values, weight, bias, groups = _side_by_side(images, weight, bias, groups, what)
     operands = autocast.for_convolution(values, weight, bias)
-    tf32 = values.is_cuda and _cudnn_may_use_tf32()
+    tf32 = may_use_tf32(operands[0])
     layer = _sizes(target), _sizes(source), target.pixels, window, groups
     return _output(passes_for(window).input_grad(*operands, *layer, tf32), images, target)

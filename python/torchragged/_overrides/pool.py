@@ -28,7 +28,7 @@ from torchragged._packed import (
 from torchragged._shape import dim
 from torchragged._shape.dim import has_dim, source_geometry, table
 from torchragged._shape.geometry import Geometry, window_rule
-from torchragged._shape.shape import spatial_shape
+from torchragged._shape.shape import rule_of_settings, spatial_shape
 from torchragged._shape.tables import check_equal, common_value, require
 from torchragged._subclass import Handler, name_of
 
@@ -97,11 +97,22 @@ def _slide(
     source: Geometry, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool, what: str
 ) -> tuple[Geometry, Any]:
     """The output's geometry, and the window as the pooling ops take it."""
+    window, rules = _sliding(len(source.ones), kernel, stride, padding, dilation, ceil, what)
+    if rules is None:
+        return _slide_per_image(source, table(window, source.count, what), ceil, what)
+    return source.affine(f"{what} with this kernel", *rules), window
+
+
+@rule_of_settings
+def _sliding(
+    sides: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool, what: str
+) -> tuple[tuple[Any, ...], Any]:
+    """The window and, unless it differs from image to image, what `Geometry.affine` takes."""
     settings = kernel, stride_or_kernel(stride, kernel), dilation, padding
-    axes = list(zip(*[per_side(setting, len(source.ones)) for setting in settings]))
+    axes = list(zip(*[per_side(setting, sides) for setting in settings]))
     window = tuple([field for axis in axes for field in (*axis, axis[3])])
     if has_dim(window):
-        return _slide_per_image(source, table(window, source.count, what), ceil, what)
+        return window, None
     rules = []
     for size, step, spacing, pad in axes:
         if min(size, step, spacing) < 1 or not 0 <= pad <= size // 2:
@@ -112,7 +123,7 @@ def _slide(
         shift = window_rule(size, step, spacing, 2 * pad)[1]
         # Rounding up, the last window must still start before the padding on its far side.
         rules.append((1, min(shift, pad) + step - 1 if ceil else shift, step))
-    return source.affine(f"{what} with this kernel", *rules), window
+    return window, tuple(rules)
 
 
 def _slide_per_image(
@@ -190,6 +201,24 @@ def max_pool(
     target, window = _slide(input.geometry, kernel_size, stride, padding, dilation, ceil_mode, what)
     op = pool.max_pool_with_indices if with_indices else pool.max_pool
     return _pooled(input, target, op, window)
+
+
+def max_pool_of_images(
+    values: Tensor,
+    source: Geometry,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> tuple[Tensor, Geometry] | None:
+    """For the shortcut. None with indices, or with a window that differs from image to image."""
+    window, rules = _sliding(2, kernel_size, stride, padding, dilation, ceil_mode, "max_pool2d")
+    if return_indices or rules is None:
+        return None
+    target = source.affine("max_pool2d with this kernel", *rules)
+    return pool.max_pool(values, source.sizes, target.sizes, target.pixels, window), target
 
 
 def _require_whole_kernel(source: Geometry, kernel: Any, what: str) -> None:

@@ -132,9 +132,10 @@ class Geometry:
 
     def affine(self, what: str, *rules: tuple[int, int, int]) -> Geometry:
         """Each side as (side * a + b) // c, given (a, b, c): what windows and padding come to."""
-        if all(rule == (1, 0, 1) for rule in rules):
-            return self
-        return self._child(_affine, sum(rules, ()), what)
+        for rule in rules:
+            if rule != (1, 0, 1):
+                return self._child(_affine, sum(rules, ()), what)
+        return self
 
     def scaled(self, what: str, *factors: float) -> Geometry:
         """Each side times its factor, rounded down."""
@@ -218,7 +219,7 @@ def window_rule(kernel: Any, stride: Any, dilation: Any, padding: Any) -> tuple[
 
 
 def _with_ones_of(sizes: np.ndarray, ones: str) -> str:
-    if not sizes.size or sizes[0].min() > 1:
+    if not sizes.size or min(sizes[0].tolist()) > 1:
         return ones
     short = sizes.max(0) <= 1
     return "".join([ONE if one and known == ANY else known for known, one in zip(ones, short)])

@@ -28,6 +28,33 @@ def rule(function: Rule) -> Rule:
     return call  # type: ignore[return-value]
 
 
+def rule_of_settings(function: Rule) -> Rule:
+    """The same for a layer's settings as users give them. Only constant ones are remembered."""
+    known: dict[tuple[Any, ...], Any] = {}
+
+    def call(*args: Any) -> Any:
+        if is_dynamo_compiling():
+            return function(*args)
+        try:
+            return known[args]
+        except (KeyError, TypeError):  # The latter for a list.
+            pass
+        result = function(*args)
+        if _is_constant(args):
+            if len(known) >= 4096:
+                known.clear()
+            known[args] = result
+        return result
+
+    return call  # type: ignore[return-value]
+
+
+def _is_constant(setting: Any) -> bool:
+    if isinstance(setting, tuple):
+        return all(map(_is_constant, setting))
+    return setting is None or type(setting) in (int, bool, str)
+
+
 def sides_in(atoms: str) -> str:
     return "".join([atom for atom in atoms if atom in SIDES])
 
