@@ -55,7 +55,7 @@ def tables(settings: Settings) -> Iterator[Table]:
     cases = []
     for index, name in enumerate(NETWORKS):
         workload = networks.affordable(name, settings.workloads[0], settings)
-        for mode in MODES if settings.long else [INFERENCE]:
+        for mode in MODES if settings.long or index < compiled else [INFERENCE]:
             measure = partial(_row, name, mode, index < compiled, workload, settings)
             cases.append((f"{name} {mode}, {workload}", measure))
     yield Table(

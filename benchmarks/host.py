@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,21 +18,50 @@ _CALLS = 100
 _CHANNELS = 8
 _SIZES = {"ragged": np.array([[4, 6], [5, 8]]), "yardstick": np.array([[4, 8], [4, 8]])}
 
-Operation = Callable[[Tensor, Tensor], Tensor]
+
+class _Layer(NamedTuple):
+    weight: Tensor
+    mean: Tensor
+    variance: Tensor
+    scale: Tensor
+    shift: Tensor
+
+
+class _Operation(NamedTuple):
+    function: Callable[[Tensor, _Layer], Tensor]
+    most: float = 4  # Times a plain tensor's time.
+    spans_batch: bool = False
+
+
+def _batch_norm(training: bool, x: Tensor, layer: _Layer) -> Tensor:
+    return F.batch_norm(x, layer.mean, layer.variance, layer.scale, layer.shift, training)
+
+
+def _all_four(x: Tensor, layer: _Layer) -> Tensor:
+    return F.max_pool2d(F.relu(F.conv2d(x, layer.weight, padding=1)) + x, 2)
+
+
 _ALL_FOUR = "conv, ReLU, add and pool"
-_OPERATIONS: dict[str, Operation] = {
-    "conv": lambda x, weight: F.conv2d(x, weight, padding=1),
-    "ReLU": lambda x, _: F.relu(x),
-    "add": lambda x, _: x + x,
-    "pool": lambda x, _: F.max_pool2d(x, 2),
-    _ALL_FOUR: lambda x, weight: F.max_pool2d(F.relu(F.conv2d(x, weight, padding=1)) + x, 2),
+_OPERATIONS = {
+    "conv": _Operation(lambda x, layer: F.conv2d(x, layer.weight, padding=1)),
+    "ReLU": _Operation(lambda x, _: F.relu(x), 3.5),
+    "add": _Operation(lambda x, _: x + x, 3.5),
+    "pool": _Operation(lambda x, _: F.max_pool2d(x, 2)),
+    "global pool": _Operation(lambda x, _: F.adaptive_avg_pool2d(x, 1), 3.5),
+    "mean((2, 3))": _Operation(lambda x, _: x.mean((2, 3)), 3.5),
+    "batch norm, evaluating": _Operation(partial(_batch_norm, False), 3.5),
+    "batch norm, training": _Operation(partial(_batch_norm, True), 3.5, spans_batch=True),
+    "cat of channels": _Operation(lambda x, _: torch.cat([x, x], 1)),
+    "flatten(2).transpose(1, 2)": _Operation(lambda x, _: x.flatten(2).transpose(1, 2), 6),
+    _ALL_FOUR: _Operation(_all_four),
 }
 
 
 def _row(name: str, fresh: bool, autograd: bool, settings: Settings) -> Row:
     weight = rivals.noise(9 * _CHANNELS**2, settings.device, settings.dtype)
     weight = weight.view(_CHANNELS, 3, 3, _CHANNELS).permute(0, 3, 1, 2).requires_grad_(autograd)
-    operation = _OPERATIONS[name]
+    vectors = torch.ones(4, _CHANNELS, device=settings.device, dtype=settings.dtype)
+    layer, (operation, most, spans_batch) = _Layer(weight, *vectors), _OPERATIONS[name]
 
     def inputs(rival: str) -> list[Tensor]:
         sizes = _SIZES.get(rival, _SIZES["ragged"])
@@ -39,14 +69,19 @@ def _row(name: str, fresh: bool, autograd: bool, settings: Settings) -> Row:
         return rivals.arrange(rival, values, sizes)
 
     def outputs(rival: str) -> list[Tensor]:
-        return rivals.each_image([operation(input, weight) for input in inputs(rival)])
+        if spans_batch and rival == "loop":  # All pixels as one image, and then apart again.
+            images = inputs(rival)
+            joined = operation(torch.cat([x.flatten(2) for x in images], 2), layer)
+            parts = joined.split([x[0, 0].numel() for x in images], 2)
+            return rivals.each_image([part.reshape(x.shape) for part, x in zip(parts, images)])
+        return rivals.each_image([operation(input, layer) for input in inputs(rival)])
 
     def prepare(rival: str, _: int) -> Step:
         batches = [inputs(rival)[0] for _ in range(_CALLS)] if fresh else inputs(rival) * _CALLS
 
         def step() -> None:
             for batch in batches:
-                operation(batch, weight)
+                operation(batch, layer)
 
         return step
 
@@ -56,7 +91,7 @@ def _row(name: str, fresh: bool, autograd: bool, settings: Settings) -> Row:
     seconds = {rival: [time / _CALLS for time in times] for rival, times in timings.items()}
     ratio = float(np.median(seconds["ragged"]) / np.median(seconds["yardstick"]))
     cells = {"ragged": show_time(seconds["ragged"]), "plain": show_time(seconds["yardstick"])}
-    bounds = settings.targets({"ratio": 4}, {"ratio": 4})
+    bounds = settings.targets({"ratio": most}, {"ratio": most})
     targets = [Target(key, ratio, bound, at_most=True) for key, bound in bounds.items()]
     return Row(cells | {"ratio": f"{ratio:.2f}x"}, {"seconds": seconds, "ratio": ratio}, targets)
 

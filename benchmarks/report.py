@@ -16,13 +16,14 @@ class Target:
     value: float
     bound: float
     at_most: bool = False
+    unit: str = "x"
 
     @property
     def met(self) -> bool:
         return bool(self.value <= self.bound if self.at_most else self.value >= self.bound)
 
     def __str__(self) -> str:
-        bound = f"{'≤' if self.at_most else '≥'} {self.bound:g}x"
+        bound = f"{'≤' if self.at_most else '≥'} {self.bound:g}{self.unit}"
         verdict = "met" if self.met else f"**missed** ({self.value:.3f})"
         return f"{self.name} {bound}: {verdict}"
 

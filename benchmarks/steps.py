@@ -6,14 +6,15 @@ On the stand-in device (docs/cuda.md) no kernel runs, and calls are counted.
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from benchmarks import networks, rivals
 from benchmarks.measure import Contender, Step, race, reused_memory
-from benchmarks.networks import MODES
-from benchmarks.report import Row, Table, show_time
+from benchmarks.networks import MODES, TRAINING
+from benchmarks.report import Row, Table, Target, show_time
 from benchmarks.settings import Settings
 from benchmarks.workloads import STEPS, Workload
 
@@ -25,6 +26,7 @@ _COUNTS = {
     "waits": ("ragged", "waits"),
     "yardstick's ops": ("yardstick", "operators"),
 }
+_ROUNDS = 15
 _SHRINK_ON_A_CARD = 4  # Or its queue of launches would fill, and hold up the host.
 
 
@@ -33,6 +35,20 @@ def _time_to_queue(now: Callable[[], float], step: Step, device: torch.device) -
     start = now()
     step()
     return now() - start
+
+
+def _race(contenders: dict[str, Contender], settings: Settings) -> dict[str, list[float]]:
+    if not settings.stand_in:
+        return race(contenders, settings, partial(_time_to_queue, time.perf_counter)).seconds
+    from standin import device
+
+    with device.dry_run():
+        clock = partial(_time_to_queue, device.host_clock)
+        return race(contenders, settings, clock, rounds=_ROUNDS).seconds
+
+
+def _has_targets(settings: Settings) -> bool:
+    return settings.dtype == torch.bfloat16 and not settings.quick
 
 
 @reused_memory()  # As a card's allocator does.
@@ -45,23 +61,46 @@ def _row(name: str, mode: str, workload: Workload, settings: Settings) -> Row:
     contenders: dict[str, Contender] = {
         rival: partial(prepare, rival) for rival in ("ragged", "yardstick")
     }
+    seconds = _race(contenders, settings)
     if settings.stand_in:
         from standin import device
 
-        with device.dry_run():
-            seconds = race(contenders, settings, partial(_time_to_queue, device.host_clock)).seconds
-            for rival in contenders:
+        for rival in contenders:
+            with device.dry_run():
                 step = prepare(rival, STEPS - 1)  # No round has had these sizes.
                 with device.counted() as counts[rival]:
                     step()
-    else:
-        seconds = race(contenders, settings, partial(_time_to_queue, time.perf_counter)).seconds
     ratio = float(np.median(seconds["ragged"]) / np.median(seconds["yardstick"]))
     cells = {rival: show_time(times) for rival, times in seconds.items()}
     cells["ratio"] = f"{ratio:.2f}x"
     if counts:
         cells |= {column: str(counts[rival][kind]) for column, (rival, kind) in _COUNTS.items()}
-    return Row(cells, {"seconds": seconds, "ratio": ratio, "counts": counts})
+    targets = []
+    if (name, mode) == ("ResNet-50", TRAINING) and _has_targets(settings):
+        targets.append(Target("ratio", ratio, 2, at_most=True))
+        if counts:
+            launches = counts["ragged"]["launches"]
+            targets.append(Target("launches", launches, 450, at_most=True, unit=""))
+    return Row(cells, {"seconds": seconds, "ratio": ratio, "counts": counts}, targets)
+
+
+@reused_memory()
+def _compiled_row(name: str, workload: Workload, settings: Settings) -> Row:
+    def prepare(variant: str, index: int) -> Step:
+        sizes = rivals.step_sizes(workload, "ragged", index, f"{name} compiled")
+        return networks.model_step(variants[variant], TRAINING, "ragged", sizes, settings)
+
+    torch.compiler.reset()
+    model, backend = (
+        networks.build(name, settings),
+        "aot_eager" if settings.stand_in else "inductor",
+    )
+    variants: dict[str, Any] = {"compiled": torch.compile(model, backend=backend), "eager": model}
+    seconds = _race({variant: partial(prepare, variant) for variant in variants}, settings)
+    ratio = float(np.median(seconds["compiled"]) / np.median(seconds["eager"]))
+    cells = {variant: show_time(times) for variant, times in seconds.items()}
+    targets = [Target("ratio", ratio, 1, at_most=True)] if _has_targets(settings) else []
+    return Row(cells | {"ratio": f"{ratio:.2f}x"}, {"seconds": seconds, "ratio": ratio}, targets)
 
 
 def tables(settings: Settings) -> Iterator[Table]:
@@ -86,3 +125,15 @@ def tables(settings: Settings) -> Iterator[Table]:
             for mode in MODES
         ],
     )
+    note = "The same time, with and without `torch.compile`."
+    if settings.stand_in:
+        note += " There is no Triton, so the back end is `aot_eager`, which fuses nothing."
+    # Compiling a model takes far longer than timing it.
+    compiled = {"quick": (), "default": _MODELS[:1], "long": _MODELS}[settings.effort]
+    yield Table(
+        "The host's part of a compiled step",
+        note,
+        ["compiled", "eager", "ratio"],
+        [(f"{name} training, {first}", partial(_compiled_row, name, first, settings))
+         for name in compiled],
+    )  # fmt: skip
