@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from benchmarks import rivals
+from benchmarks import networks, rivals
 from benchmarks.measure import Contender, Step, check, race
 from benchmarks.report import Row, Table, Target, show_time
 from benchmarks.settings import Settings
@@ -87,11 +87,47 @@ def _row(name: str, fresh: bool, autograd: bool, settings: Settings) -> Row:
 
     check(outputs("ragged"), outputs("loop"), max(1e-3, 4 * torch.finfo(settings.dtype).eps))
     contenders: dict[str, Contender] = {rival: partial(prepare, rival) for rival in _SIZES}
-    timings = race(contenders, settings).seconds
+    timings = race(contenders, settings, rounds=25).seconds
     seconds = {rival: [time / _CALLS for time in times] for rival, times in timings.items()}
     ratio = float(np.median(seconds["ragged"]) / np.median(seconds["yardstick"]))
     cells = {"ragged": show_time(seconds["ragged"]), "plain": show_time(seconds["yardstick"])}
     bounds = settings.targets({"ratio": most}, {"ratio": most})
+    targets = [Target(key, ratio, bound, at_most=True) for key, bound in bounds.items()]
+    return Row(cells | {"ratio": f"{ratio:.2f}x"}, {"seconds": seconds, "ratio": ratio}, targets)
+
+
+class _Residual(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(*_conv_and_norm(), nn.ReLU(inplace=True), *_conv_and_norm())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(super().forward(x) + x)
+
+
+def _conv_and_norm() -> list[nn.Module]:
+    return [nn.Conv2d(_CHANNELS, _CHANNELS, 3, padding=1, bias=False), nn.BatchNorm2d(_CHANNELS)]
+
+
+def _compiled_row(settings: Settings) -> Row:
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    stem, blocks = nn.Conv2d(3, _CHANNELS, 3, 2, 1), [_Residual() for _ in range(4)]
+    model = nn.Sequential(stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model.to(settings.device).to(memory_format=torch.channels_last)
+    variants: dict[str, Any] = {"compiled": torch.compile(model), "eager": model}
+
+    def prepare(variant: str, index: int) -> Step:
+        sizes = np.random.default_rng(index).integers(6, 12, (2, 2))
+        return networks.model_step(variants[variant], networks.TRAINING, "ragged", sizes, settings)
+
+    # A gradient is off by what its small batch norms make of rounding.
+    tolerance = max(1e-2, 16 * torch.finfo(settings.dtype).eps)
+    check(prepare("compiled", 0)(), prepare("eager", 0)(), tolerance)
+    contenders: dict[str, Contender] = {variant: partial(prepare, variant) for variant in variants}
+    seconds = race(contenders, settings, rounds=25).seconds
+    ratio = float(np.median(seconds["compiled"]) / np.median(seconds["eager"]))
+    cells = {variant: show_time(times) for variant, times in seconds.items()}
+    bounds = settings.targets({"ratio": 1}, {"ratio": 1})
     targets = [Target(key, ratio, bound, at_most=True) for key, bound in bounds.items()]
     return Row(cells | {"ratio": f"{ratio:.2f}x"}, {"seconds": seconds, "ratio": ratio}, targets)
 
@@ -109,3 +145,11 @@ def tables(settings: Settings) -> Iterator[Table]:
         ["ragged", "plain", "ratio"],
         cases,
     )
+    if not settings.stand_in:  # It has no Triton.
+        yield Table(
+            "A compiled step on a tiny batch",
+            f"Four residual blocks of {_CHANNELS} channels, on two small images of fresh sizes. "
+            "The ratio is of times.",
+            ["compiled", "eager", "ratio"],
+            [("training", partial(_compiled_row, settings))],
+        )

@@ -6,7 +6,6 @@ On the stand-in device (docs/cuda.md) no kernel runs, and calls are counted.
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -47,10 +46,6 @@ def _race(contenders: dict[str, Contender], settings: Settings) -> dict[str, lis
         return race(contenders, settings, clock, rounds=_ROUNDS).seconds
 
 
-def _has_targets(settings: Settings) -> bool:
-    return settings.dtype == torch.bfloat16 and not settings.quick
-
-
 @reused_memory()  # As a card's allocator does.
 def _row(name: str, mode: str, workload: Workload, settings: Settings) -> Row:
     def prepare(rival: str, index: int) -> Step:
@@ -75,32 +70,13 @@ def _row(name: str, mode: str, workload: Workload, settings: Settings) -> Row:
     cells["ratio"] = f"{ratio:.2f}x"
     if counts:
         cells |= {column: str(counts[rival][kind]) for column, (rival, kind) in _COUNTS.items()}
-    targets = []
-    if (name, mode) == ("ResNet-50", TRAINING) and _has_targets(settings):
+    targets, has_targets = [], settings.dtype == torch.bfloat16 and not settings.quick
+    if (name, mode) == ("ResNet-50", TRAINING) and has_targets:
         targets.append(Target("ratio", ratio, 2, at_most=True))
         if counts:
             launches = counts["ragged"]["launches"]
             targets.append(Target("launches", launches, 450, at_most=True, unit=""))
     return Row(cells, {"seconds": seconds, "ratio": ratio, "counts": counts}, targets)
-
-
-@reused_memory()
-def _compiled_row(name: str, workload: Workload, settings: Settings) -> Row:
-    def prepare(variant: str, index: int) -> Step:
-        sizes = rivals.step_sizes(workload, "ragged", index, f"{name} compiled")
-        return networks.model_step(variants[variant], TRAINING, "ragged", sizes, settings)
-
-    torch.compiler.reset()
-    model, backend = (
-        networks.build(name, settings),
-        "aot_eager" if settings.stand_in else "inductor",
-    )
-    variants: dict[str, Any] = {"compiled": torch.compile(model, backend=backend), "eager": model}
-    seconds = _race({variant: partial(prepare, variant) for variant in variants}, settings)
-    ratio = float(np.median(seconds["compiled"]) / np.median(seconds["eager"]))
-    cells = {variant: show_time(times) for variant, times in seconds.items()}
-    targets = [Target("ratio", ratio, 1, at_most=True)] if _has_targets(settings) else []
-    return Row(cells | {"ratio": f"{ratio:.2f}x"}, {"seconds": seconds, "ratio": ratio}, targets)
 
 
 def tables(settings: Settings) -> Iterator[Table]:
@@ -125,15 +101,3 @@ def tables(settings: Settings) -> Iterator[Table]:
             for mode in MODES
         ],
     )
-    note = "The same time, with and without `torch.compile`."
-    if settings.stand_in:
-        note += " There is no Triton, so the back end is `aot_eager`, which fuses nothing."
-    # Compiling a model takes far longer than timing it.
-    compiled = {"quick": (), "default": _MODELS[:1], "long": _MODELS}[settings.effort]
-    yield Table(
-        "The host's part of a compiled step",
-        note,
-        ["compiled", "eager", "ratio"],
-        [(f"{name} training, {first}", partial(_compiled_row, name, first, settings))
-         for name in compiled],
-    )  # fmt: skip

@@ -109,6 +109,7 @@ def test_a_step_makes_few_uploads_and_never_waits(tmp_path):
     counts = timed["ResNet-50 training, 3 photos"]["counts"]
     ragged, dense = counts["ragged"], counts["yardstick"]
     assert ragged["launches"] >= 3 * 53 and dense["launches"] == 0  # It has 53 convolutions.
+    assert ragged["launches"] <= 450
     assert ragged["waits"] == ragged["pageable_uploads"] == 0
     assert 0 < ragged["uploads"] < 20
 
