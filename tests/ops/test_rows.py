@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from oracle import assert_close
 from torchragged import RaggedBatch
 from torchragged._ops import cpu_only, pages, rows
-from torchragged._overrides import large
+from torchragged._overrides import large, shortcuts
 
 SIZES = (5, 7), (1, 1), (19, 23)
 
@@ -19,6 +19,7 @@ SIZES = (5, 7), (1, 1), (19, 23)
 @pytest.fixture(autouse=True)
 def every_batch_is_large(monkeypatch):
     monkeypatch.setattr(cpu_only, "MIN_ELEMENTS", 1)
+    monkeypatch.setattr(shortcuts, "MIN_ELEMENTS", 1)
     monkeypatch.setattr(pages, "MIN_BYTES", 1)
 
 
@@ -59,6 +60,7 @@ def test_arithmetic_has_torchs_bits():
         for ours, plain in (m, m.values()), (c.view(3, 1, 1), c), (0.1, 0.1), (7, 7):
             assert torch.equal(function(x, ours).values(), function(x.values(), plain))
     assert (x.requires_grad_() * m).grad_fn.name() == "ArithmeticBackward"
+    assert F.relu(x * m, inplace=True).grad_fn.name() == "ReluInPlaceBackward"
 
 
 def test_results_in_reused_memory_have_torchs_bits():

@@ -58,7 +58,9 @@ def _written(batch: RaggedBatch, values: Tensor) -> RaggedBatch:
 @_shortcut(*named(_ACTIVATIONS))
 def activation(func: Function, input: Any, inplace: bool = False) -> Tensor | None:
     if inplace:
-        return _written(input, func(unwrap(input), True)) if input._origin is None else None
+        if input._origin is not None or (input.requires_grad and not _suits_torch(input)):
+            return None
+        return _written(input, func(unwrap(input), True))
     shape, values = input._shape, input
     if shape.places or (input.numel() >= MIN_ELEMENTS and input.is_cpu):
         return None
