@@ -28,7 +28,7 @@ int64_t panel_pitch(const Pass& pass, int64_t width) {
 // Writes 36 matrices of [tap along z][input][width], `panel_pitch` apart.
 void transform_panel(const Pass& pass, int64_t output, int64_t width, int64_t used, float* panel) {
   constexpr int64_t kInputs = 16;
-  alignas(64) float taps[kMaxDepthTaps * kTaps * kInputs * kMaxPanelVectors * kWidth];
+  alignas(64) float taps[kInputs * kMaxDepthTaps * kTaps * kMaxPanelVectors * kWidth];
   const int64_t pitch = panel_pitch(pass, width);
   for (int64_t input = 0; input < pass.inputs; input += kInputs) {
     const int64_t inputs = std::min(kInputs, pass.inputs - input), size = inputs * width;
