@@ -64,7 +64,6 @@ PARTS = {
         sequences,
         sampling,
         fusion,
-        engines,
         adapt,
         exact,
         collate,
@@ -73,6 +72,7 @@ PARTS = {
         host,
         steps,
         scaling,
+        engines,  # Last, as OpenVINO leaves the process unable to take a signal.
     )
 }
 

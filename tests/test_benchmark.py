@@ -1,6 +1,8 @@
 """The benchmark is fair and can tell a wrong result. Nothing here depends on a time."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -190,7 +192,6 @@ def test_a_run_on_a_file_of_sizes_prints_saves_and_plots(tmp_path, capsys):
         ("sampling", "Resize uint8 to 224"),
         ("sampling", "RoIAlign, adaptive"),
         ("fusion", "U-Net"),
-        ("engines", "MobileNetV2, 3 photos"),
         ("models", "Winograd: ResNet-18 inference"),
         ("adapt", "resnet18"),
         ("exact", "conv-ReLU-pool"),
@@ -206,9 +207,20 @@ def test_each_part_runs(part, match):
     assert run.main(["--quick", "--parts", part, "--match", match]) == 0
 
 
+def run_apart(*arguments):
+    """OpenVINO leaves its process with a freed signal stack, so the next signal ends it."""
+    command = sys.executable, run.__file__, "--quick", *arguments
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and "Failed: 0." in result.stdout, result.stdout + result.stderr
+
+
+def test_the_engines_run():
+    run_apart("--parts", "engines", "--match", "MobileNetV2, 3 photos")
+
+
 @pytest.mark.slow
 def test_every_row_runs():
-    assert run.main(["--quick"]) == 0
+    run_apart()
 
 
 @pytest.mark.parametrize("text", ["10 20\n30\n", "10 20\n0 5\n", "10 20\n4.5 5\n"])

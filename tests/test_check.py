@@ -161,10 +161,12 @@ def test_the_command_passes(tmp_path):
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
     saved = json.loads(file.read_text())
     assert saved["passed"] and saved["machine"]["device"].startswith("cpu")
-    assert len(saved["checks"]) == 4 * sum(len(FAMILIES[name].cases) for name in ON_ANY_DEVICE)
+    dtypes = {name: len(FAMILIES[name].precisions_on(CPU)) for name in ON_ANY_DEVICE}
+    assert len(saved["checks"]) == sum(len(FAMILIES[name].cases) * dtypes[name] for name in dtypes)
     assert all(row["ragged_seconds"] > 0 < row["dense_seconds"] for row in saved["timings"])
-    for name in ON_ANY_DEVICE:
-        assert re.search(rf"^{name}( +\d\.\de.\d\d){{4}}  ok$", result.stdout, re.MULTILINE)
+    for name, count in dtypes.items():
+        cells = rf"(( +-)* +\d\.\de.\d\d){{{count}}}( +-)*"
+        assert re.search(rf"^{name}{cells}  ok$", result.stdout, re.MULTILINE)
     assert f"All {len(saved['checks'] + saved['timings'])} checks passed" in result.stdout
 
 

@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from zoo import enliven, never_alone
 
 from oracle import assert_close
+from torchragged._ops import sides
 
 SIZES = [(64, 96), (96, 32)]
 SMALL = [(12, 8), (8, 20)]
@@ -162,6 +163,7 @@ def keep_float64(monkeypatch):
     """Some layers ask for float32, which would round both sides."""
     monkeypatch.setattr(torch.Tensor, "float", lambda x: x.double())
     monkeypatch.setattr(torch, "float32", torch.float64)
+    monkeypatch.setattr(sides, "takes", lambda _: False)  # It would take that float32 at its word.
 
 
 @pytest.mark.parametrize("name", MODELS)

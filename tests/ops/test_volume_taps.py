@@ -25,7 +25,7 @@ def gradient_of_max_pool(x, size):
 
 LAYERS = {
     "maximum": lambda x: F.max_pool3d(x, 3, 2, 1),
-    "average": lambda x: F.adaptive_avg_pool3d(x, (2, 3, 2)),
+    "average": lambda x: F.adaptive_avg_pool3d(x, (2, None, 2)),
     "nearest": lambda x: F.interpolate(x, scale_factor=(2, 1, 1.5)),
     "trilinear": lambda x: F.interpolate(x, scale_factor=1.5, mode="trilinear"),
     "replicate": lambda x: F.pad(x, (1, 2, 0, 1, 2, 1), "replicate"),

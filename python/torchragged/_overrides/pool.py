@@ -30,7 +30,7 @@ from torchragged._shape.dim import has_dim, source_geometry, table
 from torchragged._shape.geometry import Geometry, window_rule
 from torchragged._shape.shape import rule_of_settings, spatial_shape
 from torchragged._shape.tables import check_equal, common_value, require
-from torchragged._subclass import Handler, name_of
+from torchragged._subclass import Handler, name_of, unsupported
 
 
 def of_every_rank(*names: str) -> list[Function]:
@@ -261,6 +261,8 @@ def lp_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     what, sides = name_and_sides(func)
+    if isinstance(norm_type, RaggedBatch):
+        unsupported(f"{what} with a RaggedBatch as norm_type")
     if norm_type == 0:
         raise ValueError(f"{what}: norm_type must not be zero")
     if abs(norm_type) == math.inf:
