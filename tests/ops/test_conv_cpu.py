@@ -1,6 +1,7 @@
 """Every path of the CPU convolution kernels, on layers that cross their block boundaries."""
 
 import ctypes
+import io
 import mmap
 import random
 from dataclasses import dataclass, replace
@@ -10,19 +11,25 @@ import pytest
 import torch
 from ops.test_conv import Layer, arguments, expected_output, operands, random_layer
 
+import torchragged
 from oracle import FLOAT_TYPES, assert_close
 from torchragged import _C, _backends
 from torchragged._ops import conv
 from torchragged._ops.activation import ACTIVATIONS
 
 on_each_instruction_set = pytest.mark.parametrize("backend", _C.instruction_sets(), indirect=True)
+needs_pairs = pytest.mark.skipif(
+    _backends.instruction_set() != "avx512" or not torch.cpu.get_capabilities().get("avx512_bf16"),
+    reason="the processor has no bfloat16 instructions",
+)
 
 PATHS = {
-    "direct": {"conv_winograd": -1, "conv_planes": -1},
+    "direct": {"conv_winograd": -1, "conv_planes": -1, "conv_pairs": -1},
     "shared weights": {"conv_winograd": 1, "conv_share_weights": 1},
     "own weights": {"conv_winograd": 1, "conv_share_weights": -1},
 }
 WINOGRAD_PATHS = list(PATHS)[1:]
+OPTIONS = PATHS | {"pairs": {"conv_winograd": -1, "conv_pairs": 1}}
 
 MIXED = ((5, 7), (1, 1), (37, 29), (1, 23), (19, 1), (4, 4), (2, 3), (9, 14))
 FEW = ((5, 7), (1, 1), (11, 9))
@@ -81,7 +88,7 @@ def solved_case(layer, dtype):
 def check(case, expected, path, threads=(1, 2, 3)):
     for count in threads:
         torch.set_num_threads(count)
-        with _backends.options(**PATHS[path]):
+        with _backends.options(**OPTIONS[path]):
             actual = case.run()
         for got, wanted in zip(actual, expected, strict=True):
             assert_close(got, wanted)
@@ -254,6 +261,40 @@ def test_nothing_is_read_outside_the_operands(backend, layer, after):
     case.tensors = [against_unreadable_page(t, after) for t in case.tensors]
     for path in PATHS:
         check(case, expected, path, [1])
+
+
+@needs_pairs
+@pytest.mark.parametrize("name", DIRECT)
+def test_pairs(name):
+    check(*solved_case(DIRECT[name], torch.bfloat16), "pairs")
+
+
+@needs_pairs
+@pytest.mark.parametrize("seed", range(40))
+def test_pairs_stay_inside_the_operands_of_random_layers(seed):
+    rng = random.Random(seed)
+    layer = random_layer(rng)
+    inputs, outputs = (layer.groups * 2 * rng.randint(1, 40) for _ in range(2))
+    case = make_case(replace(layer, inputs=inputs, outputs=outputs), torch.bfloat16)
+    expected = case.alone()
+    case.tensors = [against_unreadable_page(t, seed % 2) for t in case.tensors]
+    check(case, expected, "pairs", [rng.randint(1, 3)])
+
+
+@needs_pairs
+def test_an_infinity_reaches_nothing_through_its_pair():
+    case = make_case(Layer(16, 32, sizes=FEW), torch.bfloat16)
+    case.tensors[0][0, 3] = case.tensors[0][-1, 8] = float("inf")
+    check(case, case.alone(), "pairs", [2])
+
+
+@needs_pairs
+@pytest.mark.parametrize(("inputs", "exact", "passes"), [(32, 0, 4), (33, 0, 1), (32, 1, 0)])
+def test_pairs_need_even_inputs_and_no_exact_mode(inputs, exact, passes):
+    case = make_case(pointwise(inputs, 32), torch.bfloat16)
+    with _backends.options(conv_pairs=1, exact=exact), torchragged.trace(file := io.StringIO()):
+        case.run()
+    assert file.getvalue().count("bfloat16 pairs") == passes
 
 
 @on_each_instruction_set

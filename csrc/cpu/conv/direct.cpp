@@ -5,6 +5,7 @@
 #include "cpu/conv/depthwise.h"
 #include "cpu/conv/gather.h"
 #include "cpu/conv/output.h"
+#include "cpu/conv/pairs.h"
 #include "cpu/conv/weights.h"
 
 namespace torchragged::conv {
@@ -20,8 +21,10 @@ struct Plan {
       : pass(pass),
         depthwise(is_depthwise(pass)),
         dots(pass.outputs <= std::min(kMaxDotColumns, kLanes<A> / 2) &&
-             pass.inputs % kLanes<A> == 0) {
-    const int64_t pixels = pass.to.pixels, depth = pass.taps() * pass.inputs;
+             pass.inputs % kLanes<A> == 0),
+        pairs(!depthwise && !dots && takes_pairs(context, pass)),
+        gathered(pairs ? in_pairs(pass) : pass) {
+    const int64_t pixels = pass.to.pixels, depth = pass.taps() * gathered.inputs;
     const int64_t phase_area = pass.phases[0].cell();
     const int64_t rows = pixels / phase_area;
     const int64_t columns = depthwise ? pass.outputs : round_up(pass.outputs, kLanes<A>);
@@ -42,7 +45,8 @@ struct Plan {
   }
 
   const Pass& pass;
-  bool depthwise, dots;
+  bool depthwise, dots, pairs;
+  Pass gathered;
   int64_t threads, pitch, chunk;
   Blocks blocks;
   Split parts;
@@ -55,7 +59,8 @@ class Worker {
   Worker(const Plan<A>& plan, Arena& arena)
       : plan_(plan),
         pass_(plan.pass),
-        gather_(pass_, plan.chunk, plan.blocks.groups.largest() * pass_.inputs, false, arena),
+        inputs_(plan.gathered.inputs),
+        gather_(plan.gathered, plan.chunk, plan.blocks.groups.largest() * inputs_, false, arena),
         output_(pass_, *plan.shared, plan.pitch, arena),
         weights_(arena.take<A>(pass_.taps() * pass_.inputs * plan.pitch)),
         bias_(arena.take<A>(plan.pitch)),
@@ -101,7 +106,10 @@ class Worker {
           } else {
             pack_weights(pass_, phase, {group, 1, 0, pass_.inputs, output, used}, panel, width);
           }
-          panel += depth * width;
+          if constexpr (kMayBePairs<A>) {
+            if (plan_.pairs) pair_rows(panel, depth, width);
+          }
+          panel += phase.taps() * inputs_ * width;
         });
       }
     }
@@ -115,12 +123,13 @@ class Worker {
     const bool in_place = Output<A>::is_direct(pass_);
     const A* weights = weights_;
     for (const Phase& phase : pass_.phases) {
-      const int64_t count = gather_.collect(phase, begin, end, block.group * pass_.inputs,
-                                            block.groups * pass_.inputs);
+      const int64_t count =
+          gather_.collect(phase, begin, end, block.group * inputs_, block.groups * inputs_);
       const int32_t* pixels = gather_.pixels();
       int64_t row = 0;
       for (; in_place && row < count; ++row) targets_[row] = output_.place(pixels[row]);
-      for (; row < round_up(count, kRowUnit); ++row) targets_[row] = sums_ + row * plan_.pitch;
+      for (; row < round_up(count, kRowUnit); ++row)
+        targets_[row] = sums_ + row * block.groups * block.outputs;
       weights = multiply_phase(block, phase, count, weights);
       output_.put(targets_, pixels, count);
     }
@@ -148,7 +157,8 @@ class Worker {
     product.count = count;
     product.segments = gather_.segments(phase);
     product.pitch = gather_.pitch();
-    product.depth = gather_.taps_per_segment(phase) * pass_.inputs;
+    product.depth = gather_.taps_per_segment(phase) * inputs_;
+    product.pairs = plan_.pairs;
     product.panel = weights;
     product.outputs = targets_;
     product.to_residual = output_.to_residual();
@@ -157,11 +167,11 @@ class Worker {
       for_each_panel<A>(block.outputs, [&](int64_t column, int64_t width, int64_t used) {
         product.width = width;
         product.used = used;
-        product.row_offset = group * pass_.inputs;
+        product.row_offset = group * inputs_;
         product.output_offset = group * block.outputs + column;
         product.bias = bias_ + product.output_offset;
         plan_.dots ? multiply_dots(product) : multiply(product);
-        product.panel += phase.taps() * pass_.inputs * width;
+        product.panel += phase.taps() * inputs_ * width;
       });
     }
     return product.panel;
@@ -169,6 +179,7 @@ class Worker {
 
   const Plan<A>& plan_;
   const Pass& pass_;
+  int64_t inputs_;  // Of a group, in the elements that are gathered.
   int64_t packed_ = -1;
   Gather<A> gather_;
   Output<A> output_;
@@ -181,7 +192,10 @@ class Worker {
 template <class A>
 void convolve_direct(Context& context, const Pass& pass) {
   Plan<A> plan(context, pass);
-  context.note(plan.depthwise ? "depthwise" : plan.dots ? "dot products" : "matrix product");
+  context.note(plan.depthwise ? "depthwise"
+               : plan.dots    ? "dot products"
+               : plan.pairs   ? "bfloat16 pairs"
+                              : "matrix product");
   const SharedSums shared(context, pass, plan.parts.pieces());
   plan.shared = &shared;
   run_jobs<Worker<A>>(context, plan, plan.threads, plan.blocks.count() * plan.parts.pieces());

@@ -1,6 +1,7 @@
 // The weight gradient as a matrix product that sums over output pixels.
 #include "cpu/conv/depthwise.h"
 #include "cpu/conv/gather.h"
+#include "cpu/conv/pairs.h"
 #include "cpu/conv/weights.h"
 
 namespace torchragged::conv {
@@ -11,7 +12,11 @@ constexpr int64_t kChunkPixels = 192;
 
 template <class A>
 struct Plan {
-  Plan(Context& context, const WeightPass& p) : p(p), depthwise(is_depthwise(p.pass)) {
+  Plan(Context& context, const WeightPass& p)
+      : p(p),
+        depthwise(is_depthwise(p.pass)),
+        pairs(!depthwise && takes_pairs(context, p.pass)),
+        gathered(pairs ? in_pairs(p.pass) : p.pass) {
     const Pass& pass = p.pass;
     const int64_t pixels = pass.to.pixels, taps = pass.taps();
     const int64_t columns = depthwise ? pass.outputs : round_up(pass.outputs, kLanes<A>);
@@ -30,13 +35,14 @@ struct Plan {
     // A narrow 1x1 layer waits for memory; a wide one, for a cache that its long rows crowd.
     streams =
         taps == 1 && pass.from.pixels == pixels && blocks.count() <= 2 && !is_narrow(pass.dtype);
-    compact = !streams && pass.inputs % 128 == 0 && pass.outputs >= 128;
+    compact = !streams && !pairs && pass.inputs % 128 == 0 && pass.outputs >= 128;
     chunk = std::min(compact ? kChunkPixels / 2 : kChunkPixels, pixels);
     parts = split_sum(pixels, 512, blocks.count(), threads);
   }
 
   const WeightPass& p;
-  bool depthwise, streams, compact;
+  bool depthwise, pairs, streams, compact;
+  Pass gathered;
   int64_t threads, chunk;
   Blocks blocks;
   Split parts;
@@ -50,8 +56,14 @@ class Worker {
       : plan_(plan),
         pass_(plan.p.pass),
         pitch_(plan.sums->pitch()),
-        gather_(pass_, plan.chunk, plan.blocks.groups.largest() * plan.blocks.inputs.largest(),
-                plan.compact, arena),
+        channels_(plan.blocks.groups.largest() * plan.blocks.inputs.largest()),
+        gather_(plan.gathered, plan.chunk, channels_, plan.compact, arena),
+        pair_pitch_(spaced<A>(gather_.taps_per_segment(pass_.phases[0]) * channels_)),
+        pair_table_(arena.take<const A*>(
+            plan.pairs ? gather_.segments(pass_.phases[0]) * gather_.pitch() : 0)),
+        pairs_(arena.take<A>(plan.pairs ? gather_.segments(pass_.phases[0]) * gather_.pitch() / 2 *
+                                              pair_pitch_
+                                        : 0)),
         panels_(arena.take<A>(plan.chunk * pitch_)),
         row_(arena.take<A>(pitch_)),
         sums_(arena.take<A>(plan.sums->private_size())) {}
@@ -66,15 +78,21 @@ class Worker {
     const int64_t part = plan_.sums->part(job), end = plan_.parts.end(part);
     A* sums = plan_.sums->begin(job, sums_);
     for (int64_t begin = plan_.parts.begin(part); begin < end; begin += plan_.chunk) {
+      const int64_t together = plan_.pairs ? 2 : 1;
       const int64_t count =
           gather_.collect(pass_.phases[0], begin, std::min(begin + plan_.chunk, end),
-                          block.group * pass_.inputs + block.input, block.groups * block.inputs);
+                          (block.group * pass_.inputs + block.input) / together,
+                          block.groups * block.inputs / together);
       const int64_t offset =
           begin * pass_.out_channels() + block.group * pass_.outputs + block.output;
       if (plan_.depthwise) {
         add_depthwise(block, offset, count, sums);
+      } else if (plan_.pairs) {
+        pair_inputs(block, count);
+        pair_grads(block, offset, count);
+        add_products(block, pair_table_, panels_, begin, ceil_div<int64_t>(count, 2), sums);
       } else {
-        add_products(block, pack_grads(block, offset, count), begin, count, sums);
+        add_products(block, gather_.table(), pack_grads(block, offset, count), begin, count, sums);
       }
     }
     plan_.sums->end(job, sums);
@@ -132,12 +150,42 @@ class Worker {
     return panels_;
   }
 
-  void add_products(const Block& block, const A* panels, int64_t begin, int64_t count, A* sums) {
+  // The sum runs over pixels, so here each is paired with the next, or the last with zeros.
+  void pair_inputs(const Block& block, int64_t count) {
+    const Phase& phase = pass_.phases[0];
+    const int64_t length = gather_.taps_per_segment(phase) * block.groups * block.inputs;
+    A* target = pairs_;
+    for (int64_t segment = 0; segment < gather_.segments(phase); ++segment) {
+      const A* const* rows = gather_.table() + segment * gather_.pitch();
+      for (int64_t row = 0; row < count; row += 2, target += pair_pitch_) {
+        pair_elements(rows[row], rows[row + 1], length, target);
+        pair_table_[segment * gather_.pitch() + row / 2] = target;
+      }
+    }
+  }
+
+  // A panel's unused columns are arbitrary, and reach only sums that are never written.
+  void pair_grads(const Block& block, int64_t offset, int64_t count) {
+    const int64_t channels = pass_.out_channels(), rows = ceil_div<int64_t>(count, 2);
+    const BFloat16* first = static_cast<const BFloat16*>(plan_.p.output_grad) + offset;
+    for (int64_t row = 0; row < rows; ++row, first += 2 * channels) {
+      for_each_block_panel(block, [&](int64_t group, int64_t column, int64_t width) {
+        const void* zeros = row_;
+        pair_elements(first + column, 2 * row + 1 < count ? first + channels + column : zeros,
+                      std::min(width, (group + 1) * block.outputs - column),
+                      panels_ + column * rows + row * width);
+      });
+    }
+  }
+
+  void add_products(const Block& block, const A* const* table, const A* panels, int64_t begin,
+                    int64_t count, A* sums) {
     const Phase& phase = pass_.phases[0];
     ColumnProduct<A> product{};
     product.count = count;
     product.depth = gather_.taps_per_segment(phase) * block.inputs;
     product.output_pitch = pitch_;
+    product.pairs = plan_.pairs;
     Prefetch next_chunk;
     if (plan_.streams) {
       const int64_t tiles = block.groups *
@@ -156,7 +204,7 @@ class Worker {
       product.panel = panels + column * count;
       product.width = width;
       for (int64_t segment = 0; segment < gather_.segments(phase); ++segment) {
-        product.rows = gather_.table() + segment * gather_.pitch();
+        product.rows = table + segment * gather_.pitch();
         product.output = sums + segment * product.depth * pitch_ + column;
         multiply(product);
       }
@@ -165,9 +213,11 @@ class Worker {
 
   const Plan<A>& plan_;
   const Pass& pass_;
-  int64_t pitch_;
+  int64_t pitch_, channels_;
   Gather<A> gather_;
-  A *panels_, *row_, *sums_;
+  int64_t pair_pitch_;
+  const A** pair_table_;
+  A *pairs_, *panels_, *row_, *sums_;
 };
 
 }  // namespace
@@ -175,7 +225,7 @@ class Worker {
 template <class A>
 void weight_grad_direct(Context& context, const WeightPass& p) {
   Plan<A> plan(context, p);
-  context.note(plan.depthwise ? "depthwise" : "matrix product");
+  context.note(plan.depthwise ? "depthwise" : plan.pairs ? "bfloat16 pairs" : "matrix product");
   const WeightSums<A> sums(context, p, plan.blocks, plan.parts.pieces());
   plan.sums = &sums;
   run_jobs<Worker<A>>(context, plan, plan.threads, sums.jobs());

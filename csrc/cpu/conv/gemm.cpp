@@ -1,9 +1,11 @@
 #include "cpu/conv/gemm.h"
 
+#include "cpu/conv/pairs.h"
+
 namespace torchragged::conv {
 namespace {
 
-template <class A, int kRows, int kVectors>
+template <class A, int kRows, int kVectors, bool kPairs>
 struct Tile {
   Vector<A> sums[kRows][kVectors];
 
@@ -13,12 +15,18 @@ struct Tile {
     TR_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = load(panel + v * kLanes<A>);
     TR_UNROLL for (int row = 0; row < kRows; ++row) {
       const A left = factor(row);
-      TR_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] += left * right[v];
+      TR_UNROLL for (int v = 0; v < kVectors; ++v) {
+        if constexpr (kPairs) {
+          sums[row][v] = add_pair_products(sums[row][v], left, right[v]);
+        } else {
+          sums[row][v] += left * right[v];
+        }
+      }
     }
   }
 };
 
-template <class A, int kVectors, bool kFetchesPanel>
+template <class A, int kVectors, bool kFetchesPanel, bool kPairs = false>
 void multiply_rows(const RowProduct<A>& p) {
   constexpr int kRows = tile_height(kVectors), kWidth = kVectors * kLanes<A>;
   static_assert(kRowUnit % kRows == 0);
@@ -28,7 +36,7 @@ void multiply_rows(const RowProduct<A>& p) {
   const int64_t tiles = std::max<int64_t>(ceil_div<int64_t>(p.count, kRows), 1);
   Stream next_panel(p.next_panel, kFetchesPanel ? std::min<int64_t>(kBytes / tiles, 64) : 0);
   for (int64_t first = 0; first < p.count; first += kRows) {
-    Tile<A, kRows, kVectors> tile;
+    Tile<A, kRows, kVectors, kPairs> tile;
     TR_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Vector<A> bias = load(p.bias + v * kLanes<A>);
       TR_UNROLL for (int row = 0; row < kRows; ++row) tile.sums[row][v] = bias;
@@ -106,10 +114,10 @@ void multiply_along_depth(const RowProduct<A>& p) {
 }
 
 // Takes tiles of kRows from `first` on, and leaves the rest to lower ones.
-template <class A, int kVectors, int kRows = tile_height(kVectors)>
+template <class A, int kVectors, bool kPairs = false, int kRows = tile_height(kVectors)>
 void multiply_columns(const ColumnProduct<A>& p, int64_t first = 0) {
   for (; first + kRows <= p.depth; first += kRows) {
-    Tile<A, kRows, kVectors> tile{};
+    Tile<A, kRows, kVectors, kPairs> tile{};
     const auto add_row = [&](int64_t index) __attribute__((always_inline)) {
       const A* left = p.rows[index] + (p.row_offset + first);
       tile.add_outer_product([&](int row) { return left[row]; },
@@ -135,7 +143,7 @@ void multiply_columns(const ColumnProduct<A>& p, int64_t first = 0) {
   }
   constexpr int kLower =
       std::is_same_v<A, float> ? std::min(kRows - 1, 4) : 1;  // For a short build.
-  if constexpr (kRows > 1) multiply_columns<A, kVectors, kLower>(p, first);
+  if constexpr (kRows > 1) multiply_columns<A, kVectors, kPairs, kLower>(p, first);
 }
 
 // Calls body(constant) for a value from 1 to kMost.
@@ -155,6 +163,9 @@ void multiply(const RowProduct<A>& product) {
       return multiply_rows<A, kPanelVectors, true>(product);
   }
   with_constant<kMaxPanelVectors>(product.width / kLanes<A>, [&](auto vectors) {
+    if constexpr (kMayBePairs<A>) {
+      if (product.pairs) return multiply_rows<A, vectors(), false, true>(product);
+    }
     multiply_rows<A, vectors(), false>(product);
   });
 }
@@ -167,8 +178,12 @@ void multiply_dots(const RowProduct<A>& product) {
 
 template <class A>
 void multiply(const ColumnProduct<A>& product) {
-  with_constant<kMaxPanelVectors>(product.width / kLanes<A>,
-                                  [&](auto vectors) { multiply_columns<A, vectors()>(product); });
+  with_constant<kMaxPanelVectors>(product.width / kLanes<A>, [&](auto vectors) {
+    if constexpr (kMayBePairs<A>) {
+      if (product.pairs) return multiply_columns<A, vectors(), true>(product);
+    }
+    multiply_columns<A, vectors()>(product);
+  });
 }
 
 template void multiply(const RowProduct<float>&);

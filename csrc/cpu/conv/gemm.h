@@ -45,6 +45,7 @@ struct RowProduct {
   bool cold_outputs;
   int64_t to_residual;  // From a cold output to memory that is read after it, in bytes. May be 0.
   const A* next_panel;  // Of the same size as this one. May be null.
+  bool pairs;           // The rows and the panel hold pairs of bfloat16: see pairs.h.
 };
 
 // Memory that is needed soon, and is fetched `step` bytes further with each step of a product.
@@ -84,6 +85,7 @@ struct ColumnProduct {
   A* output;
   int64_t output_pitch;
   Prefetch* prefetch;  // May be null.
+  bool pairs;
 };
 
 template <class A>

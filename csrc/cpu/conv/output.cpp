@@ -93,13 +93,16 @@ void Output<A>::put(A* const* rows, const int32_t* pixels, int64_t count) {
   const bool plain = !pass_.residual && pass_.activation == Activation::kNone;
   if (in_place && plain) return;
   // The compiler may fuse other multiplications and additions in a loop's tail than in its vectors.
-  const bool joins_rows = in_place && channels_ == pass_.out_channels() && !pass_.exact;
+  const bool joins_rows = !pass_.pooled && channels_ == pass_.out_channels() && !pass_.exact;
+  const int64_t longest = !joins_rows ? 1 : is_narrow(pass_.dtype) ? kNarrowRun : count;
   for (int64_t i = 0, run = 1; i < count; i += run) {
     const int64_t offset = pixels[i] * pass_.out_channels() + channel_;
-    for (run = 1; joins_rows && i + run < count && pixels[i + run] == pixels[i] + run;) ++run;
+    for (run = 1; run < std::min(longest, count - i); ++run) {
+      if (pixels[i + run] != pixels[i] + run || rows[i + run] != rows[i] + run * channels_) break;
+    }
     const A* residual = nullptr;
     if (pass_.residual && is_narrow(pass_.dtype)) {
-      read_elements(pass_.dtype, pass_.residual, offset, channels_, row_);
+      read_elements(pass_.dtype, pass_.residual, offset, run * channels_, row_);
       residual = row_;
     } else if (pass_.residual) {
       residual = static_cast<const A*>(pass_.residual) + offset;
@@ -109,7 +112,7 @@ void Output<A>::put(A* const* rows, const int32_t* pixels, int64_t count) {
     if (pass_.pooled) {
       pool(rows[i], pixels[i]);
     } else if (!in_place) {
-      write_elements(pass_.dtype, rows[i], channels_, pass_.output, offset);
+      write_elements(pass_.dtype, rows[i], run * channels_, pass_.output, offset);
     }
   }
 }

@@ -34,7 +34,7 @@ class Output {
   Output(const Pass& pass, const SharedSums& shared, int64_t channels, Arena& arena)
       : pass_(pass),
         shared_(shared),
-        row_(arena.take<A>(is_narrow(pass.dtype) ? channels : 0)),
+        row_(arena.take<A>(is_narrow(pass.dtype) ? kNarrowRun * channels : 0)),
         sums_(arena.take<double>(pass.pooled ? channels : 0)) {}
 
   // Whether sums can be stored straight into the output.
@@ -57,6 +57,8 @@ class Output {
   void end();
 
  private:
+  static constexpr int64_t kNarrowRun = 16;  // Pixels that are rounded at a time.
+
   void pool(const A* values, int32_t pixel);
   void flush(bool last);
 

@@ -1,5 +1,7 @@
 #include "cpu/conv/weights.h"
 
+#include "cpu/widening_loads.h"
+
 namespace torchragged::conv {
 namespace {
 
@@ -123,20 +125,22 @@ void pack_weights(const Pass& pass, const Phase& phase, const Block& block, A* r
   const int64_t stride = layout.column_stride;
   if (block.groups * block.outputs < pitch)
     std::fill_n(rows, phase.taps() * block.inputs * pitch, A(0));
-  const auto pack_square = [=, weight = static_cast<const A*>(pass.weight)](int64_t from,
-                                                                            const int64_t* to) {
-    Vector<A> square[kLanes<A>];
-    TR_UNROLL for (int i = 0; i < kLanes<A>; ++i) square[i] = load(weight + from + i * stride);
-    transpose<A>(square);
-    TR_UNROLL for (int i = 0; i < kLanes<A>; ++i) store(rows + to[i], square[i]);
-  };
-  if (!is_narrow(pass.dtype) && for_each_square<A>(layout, pack_square)) return;
   dispatch_within<A>(pass.dtype, [&]<class T>(T) {
     const T* weight = static_cast<const T*>(pass.weight);
+    const auto pack_square = [=](int64_t from, const int64_t* to) {
+      Vector<A> square[kLanes<A>];
+      TR_UNROLL for (int i = 0; i < kLanes<A>; ++i) square[i] =
+          load_lanes<kLanes<A>>(weight + from + i * stride);
+      transpose<A>(square);
+      TR_UNROLL for (int i = 0; i < kLanes<A>; ++i) store(rows + to[i], square[i]);
+    };
+    if (for_each_square<A>(layout, pack_square)) return;
     for_each_vector<A>(layout, [=](int64_t from, int64_t to, int64_t lanes) {
       if constexpr (std::is_same_v<T, A>) {
         constexpr std::make_integer_sequence<int, kLanes<A>> kAll;
         if (lanes == kLanes<A>) return store(rows + to, load_strided(weight + from, stride, kAll));
+      } else if (lanes == kLanes<A> && stride == 1) {
+        return store(rows + to, load_lanes<kLanes<A>>(weight + from));
       }
       copy_strided(weight + from, stride, rows + to, 1, lanes);
     });
