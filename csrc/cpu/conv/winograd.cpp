@@ -186,6 +186,9 @@ class Worker {
   void write_tiles(int64_t outputs) {
     const bool in_place = Output<float>::is_direct(pass_) && outputs % kWidth == 0;
     const int64_t pitch = product_pitch_;
+    const int64_t to_next_tile =
+        in_place ? kOutputSide * pass_.outputs * int64_t{sizeof(float)} : 0;
+    const int64_t to_next_residual = in_place ? to_next_tile + output_.to_residual() : 0;
     for (int64_t row = 0; row < count_; ++row) {
       std::array<int32_t, kOutputs> pixels = plan_.tiling.pixels(tiles_[row]);
       float* targets[kOutputs];
@@ -202,6 +205,8 @@ class Worker {
               // Every position reaches a corner.
               if (i == 0 || i == 3 || i == 12 || i == 15) check.add(value);
               store(targets[i] + c, value + bias);
+              prefetch(targets[i] + c, to_next_tile);
+              prefetch(targets[i] + c, to_next_residual);
             });
       }
       if (!check.passed()) std::atomic_ref(plan_.spoilt[tiles_[row].image]).store(true);

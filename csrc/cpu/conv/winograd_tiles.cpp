@@ -138,10 +138,16 @@ void InputTiles::transform_slice(const Tile& tile, int64_t z, int64_t channel, i
       }
     }
   }
+  const int64_t to_next_tile = kOutputSide * pass_.inputs * int64_t{sizeof(float)};
   for (int64_t next = 0; next < channels; next += kWidth) {
     const int64_t c = std::min(next, channels - kWidth);  // The last vector may overlap.
     transform<kInputSide, kInputSide, spread_input>(
-        [&](int position) { return load(sources[position] + c); },
+        [&](int position) {
+          // What the next tile along x reads, and this one does not.
+          if (position % kInputSide >= kInputSide - kOutputSide)
+            prefetch(sources[position] + c, to_next_tile);
+          return load(sources[position] + c);
+        },
         [&](int position, Floats value) { store(target + position * pitch + c, value); });
   }
 }
