@@ -1,5 +1,6 @@
 #include "cpu/conv/weights.h"
 
+#include "cpu/conv/gemm.h"
 #include "cpu/widening_loads.h"
 
 namespace torchragged::conv {
@@ -129,8 +130,10 @@ void pack_weights(const Pass& pass, const Phase& phase, const Block& block, A* r
     const T* weight = static_cast<const T*>(pass.weight);
     const auto pack_square = [=](int64_t from, const int64_t* to) {
       Vector<A> square[kLanes<A>];
-      TR_UNROLL for (int i = 0; i < kLanes<A>; ++i) square[i] =
-          load_lanes<kLanes<A>>(weight + from + i * stride);
+      TR_UNROLL for (int i = 0; i < kLanes<A>; ++i) {
+        square[i] = load_lanes<kLanes<A>>(weight + from + i * stride);
+        Stream::fetch(reinterpret_cast<uintptr_t>(weight + from + i * stride) + 128);
+      }
       transpose<A>(square);
       TR_UNROLL for (int i = 0; i < kLanes<A>; ++i) store(rows + to[i], square[i]);
     };
