@@ -129,6 +129,25 @@ def whole(function):
     return traced(function, fullgraph=True)
 
 
+@pytest.mark.parametrize("inner", ["eager", "aot_eager_decomp_partition"])
+def test_relu_keeps_no_mask_on_the_cpu(inner):
+    def function(x):
+        y = x * 2
+        y[:, 1:].relu_()
+        return F.max_pool2d(F.relu(x.relu_() - y), 2).sum() + y.square().sum()
+
+    def gradient(run):
+        values = torch.randn(33, 3, generator=torch.Generator().manual_seed(0), requires_grad=True)
+        x = RaggedBatch.from_packed(values * 1, [(4, 6), (3, 3)])
+        return torch.autograd.grad(run(x) + x.sum(), values)[0]
+
+    compiled, saved = torch.compile(function, backend=inner, fullgraph=True), set()
+    assert_close(gradient(compiled), gradient(function))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.add(t.dtype) or t, lambda t: t):
+        gradient(compiled)
+    assert torch.float32 in saved and torch.bool not in saved
+
+
 def test_a_batch_of_one():
     compiled = whole(model := enliven(Small()).double())
     for sizes in ([(4, 5), (3, 3)], [(7, 2)], [(1, 1)]):

@@ -80,13 +80,13 @@ def check_traceable() -> None:
 
 
 @constant_while_tracing
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
 def check_graph_input() -> None:
     """An exported program would hold the example batch as a constant, and ignore its input."""
-    if _is_exporting():
+    if is_exporting():
         break_graph(f"a RaggedBatch as the input of an exported program. {HOW_TO_EXPORT}")
 
 

@@ -20,7 +20,7 @@ from torchragged._batch import (
     written,
 )
 from torchragged._matching import constant_rows
-from torchragged._ops import cpu_only, pages
+from torchragged._ops import cpu_only, pages, traced_relu
 from torchragged._ops.reduce import image_affine, wide_type
 from torchragged._overrides import large
 from torchragged._overrides.arguments import (
@@ -100,6 +100,9 @@ def _aligned(
     return *align_all(args, kwargs, what, working, into), [common, working]
 
 
+_RELU = "relu", "relu_"
+
+
 @_dynamo.constant_while_tracing
 def _place_of_inplace(func: Function) -> int:
     names = list(inspect.signature(func).parameters) if inspect.isfunction(func) else []
@@ -114,6 +117,10 @@ def _writes(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
     return place < len(args) and bool(args[place])
 
 
+def _is_traced_relu(func: Function, values: Tensor) -> bool:
+    return is_dynamo_compiling() and name_of(func) in _RELU and traced_relu.suits(values)
+
+
 @override(*named(_ALL), *methods(_OPERATORS))
 def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     if args and _writes(func, args, kwargs):
@@ -124,7 +131,9 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Tensor:
         values, geometry, shape = like.values, like.geometry, like.shape
     else:
         values, geometry, shape = operands[0], args[0]._geometry, args[0]._shape
-    if is_dynamo_compiling() or values.numel() < cpu_only.MIN_ELEMENTS:
+    if _is_traced_relu(func, values):
+        result = traced_relu.relu(values)
+    elif is_dynamo_compiling() or values.numel() < cpu_only.MIN_ELEMENTS:
         result = func(*operands, **kwargs)
     else:
         result = large.apply(func, values, operands, kwargs)
@@ -158,7 +167,9 @@ def in_place(func: Function, input: Any, *args: Any, **kwargs: Any) -> Tensor:
         and target.values.numel() >= cpu_only.MIN_ELEMENTS
         and large.apply_in_place(func, target.values, operands, keywords)
     )
-    if not is_done and func(*operands, **keywords) is NotImplemented:
+    if _is_traced_relu(func, target.values):
+        target.values.copy_(traced_relu.relu(target.values))
+    elif not is_done and func(*operands, **keywords) is NotImplemented:
         return NotImplemented
     written(target)
     return input
