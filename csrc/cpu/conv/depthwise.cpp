@@ -60,15 +60,18 @@ TR_HD void multiply_tile(const DepthwiseProduct<A>& p, int64_t first, int64_t ch
       }
     }
   }
+  const int64_t ahead = std::max<int64_t>(kBytesAhead, kRows * p.channels * sizeof(A));
   TR_UNROLL for (int row = 0; row < kRows; ++row) {
     A* output = p.outputs[first + row] + channel;
     // At a stride of 1, only the last tap reads pixels that no earlier output has read.
-    prefetch((rows - p.pitch)[row] + channel, kBytesAhead);
-    if (p.fresh_line > 0) {
-      TR_UNROLL for (const int64_t back : {int64_t{2}, p.fresh_line + 1, p.fresh_line + 2})
-          prefetch((rows - back * p.pitch)[row] + channel, 2 * kBytesAhead);
+    TR_UNROLL for (int byte = 0; byte < kVectors * kCount * int{sizeof(A)}; byte += 64) {
+      prefetch((rows - p.pitch)[row] + channel, ahead + byte);
+      if (p.fresh_line > 0) {
+        TR_UNROLL for (const int64_t back : {int64_t{2}, p.fresh_line + 1, p.fresh_line + 2})
+            prefetch((rows - back * p.pitch)[row] + channel, 2 * ahead + byte);
+      }
+      prefetch(output, ahead + byte);
     }
-    prefetch(output, kBytesAhead);
     TR_UNROLL for (int v = 0; v < kVectors; ++v) store(output + v * kCount, sums[row][v]);
   }
 }
