@@ -1,9 +1,12 @@
 // Ops that stand in for kernels of torch's that are slow on [P, C] on the CPU.
+#include <cmath>
+
 #include "common/along_side.h"
 #include "common/narrow_softmax.h"
 #include "common/prelu.h"
+#include "common/reduce.h"
 #include "common/rows.h"
-#include "ops/call.h"
+#include "ops/columns.h"
 
 namespace torchragged {
 namespace {
@@ -204,6 +207,34 @@ Tensor along_side(const Tensor& x, const OptionalTensor& grad, const Tensor& siz
   return output;
 }
 
+Tensor evaluate_batch_norm(const Tensor& x, const Tensor& mean, const Tensor& variance,
+                           const OptionalTensor& weight, const OptionalTensor& bias, double eps) {
+  Call call("evaluate_batch_norm", x);
+  check_operand(call);
+  const int32_t channels = call.channels();
+  call.check(x.size(0) > 0 && x.size(0) <= kMaxPixels, "expected 1 to ", kMaxPixels, " rows");
+  const auto read = [&](const char* name, const OptionalTensor& vector) {
+    return static_cast<const float*>(call.read(name, vector, {channels}));
+  };
+  const float *means = read("mean", mean), *variances = read("variance", variance),
+              *weights = read("weight", weight), *biases = read("bias", bias);
+  std::vector<float> scale(channels), shift(channels);
+  for (int32_t c = 0; c < channels; ++c) {
+    scale[c] = static_cast<float>((weights ? weights[c] : 1) / std::sqrt(variances[c] + eps));
+    shift[c] = static_cast<float>((biases ? biases[c] : 0) - double{means[c]} * scale[c]);
+  }
+  const auto rows = static_cast<int32_t>(x.size(0));
+  const Image whole[] = {{.height = 1, .width = rows, .offset = 0, .pixels = rows},
+                         {.height = 0, .width = 0, .offset = rows, .pixels = 0}};
+  Columns columns =
+      read_columns(call, {.images = whole, .host = whole, .count = 1, .pixels = rows});
+  columns.tables[0] = scale.data();
+  columns.tables[1] = shift.data();
+  Tensor output = call.allocate(per_pixel(columns));
+  call.run(ImageAffine{.columns = columns, .output = output.data_ptr()});
+  return output;
+}
+
 // For torch's kernels to fill. `like` gives only the type.
 Tensor reused_empty(const Tensor& like, const Ints& shape) {
   const Call call("reused_empty", torch::stable::new_empty(like, {0, 1}));
@@ -219,6 +250,9 @@ TR_CPU_OP(arithmetic, "(Tensor first, Tensor second, Tensor? sizes, int operatio
 TR_CPU_OP(arithmetic_, "(Tensor(a!) first, Tensor second, Tensor? sizes, int operation) -> ()")
 TR_CPU_OP(join_columns, "(Tensor[] sources, int[] columns) -> Tensor")
 TR_CPU_OP(along_side, "(Tensor x, Tensor? grad, Tensor sizes, int work, SymInt rows) -> Tensor")
+TR_CPU_OP(
+    evaluate_batch_norm,
+    "(Tensor x, Tensor mean, Tensor variance, Tensor? weight, Tensor? bias, float eps) -> Tensor")
 TR_CPU_OP(reused_empty, "(Tensor like, int[] shape) -> Tensor")
 TR_CPU_OP(narrow_softmax, "(Tensor x, Tensor? grad, bool logarithm) -> Tensor")
 TR_CPU_OP(prelu, "(Tensor x, Tensor slopes, Tensor? grad) -> (Tensor, Tensor)")

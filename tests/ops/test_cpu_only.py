@@ -1,6 +1,8 @@
 """The CPU's stand-ins for torch's softmax, PReLU and evaluating batch norm, in float32."""
 
+import io
 import math
+from types import MethodType
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 from alone import check_alone
 from volume_lines import items
 
+import torchragged
 from oracle import assert_close
 from torchragged import RaggedBatch
 from torchragged._ops import cpu_only
@@ -49,6 +52,37 @@ def test_evaluating_batch_norm_trains_its_parameters():
     layer = torch.nn.BatchNorm3d(3).eval()
     layer.running_mean.normal_()
     check_alone(layer, items(SIZES, 3), dtype=torch.float32, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("channels", [1, 3, 16, 72, 1000])
+def test_evaluating_batch_norm_without_gradients(channels, affine):
+    layer = torch.nn.BatchNorm3d(channels, affine=affine).eval()
+    for tensor in layer.running_mean, layer.running_var, *layer.parameters():
+        tensor.data.uniform_(0.5, 2)
+    x = items([*SIZES, (2, 3, 6000 // channels)], channels, torch.float32)
+    with torch.no_grad(), torchragged.trace(file := io.StringIO()):
+        results = layer(x).unbind()
+    assert "ImageAffine" in file.getvalue()
+    for result, item in zip(results, x.unbind(), strict=True):
+        assert_close(result, layer.double()(item[None].double())[0].detach(), 1e-6)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (3, 3), (3, 20), (21, 2)])
+def test_narrow_products_on_many_rows(inputs, outputs):
+    layer = torch.nn.Linear(inputs, outputs)
+
+    def products(x, weight, bias):
+        rows = x.movedim(1, -1)
+        mixed = torch.einsum("ncdhw,ec->nedhw", x, weight)
+        return F.linear(rows, weight, bias), rows @ weight.T, mixed
+
+    x = items([*SIZES, (10, 40, 41)], inputs)
+    with torchragged.trace(file := io.StringIO()):
+        products(x.float(), *layer.parameters())
+    assert inputs == 1 or file.getvalue().count("ConvForward") == 3
+    layer.forward = MethodType(lambda self, x: products(x, *self.parameters()), layer)
+    check_alone(layer, x, dtype=torch.float32, tolerance=1e-5)
 
 
 @pytest.mark.parametrize("logarithm", [False, True])

@@ -97,3 +97,6 @@ def prelu(values: Tensor, weight: Tensor) -> Tensor:
     if not fits or not weight.is_cpu or not values.dtype == weight.dtype == torch.float32:
         return torch.prelu(values, weight)
     return _prelu(values, weight.expand(values.shape[1]), None)[0]
+
+
+evaluate_batch_norm = register("evaluate_batch_norm", lambda x, *_: x.new_empty(x.shape))

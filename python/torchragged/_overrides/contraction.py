@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchragged._matching import broadcast
 from torchragged._ops.products import dense_product, item_products
-from torchragged._overrides import autocast, image_reductions
+from torchragged._overrides import autocast, image_reductions, wide_linear
 from torchragged._overrides.arguments import convert
 from torchragged._overrides.factors import Factor
 from torchragged._packed import Packed, arranged, merged, permute, unsqueeze
@@ -69,6 +69,15 @@ def _with_ragged_rows(factor: Factor) -> Factor:
     return factor.with_packed(merged(factor.packed)) if any(factor.packed.shape.fixed) else factor
 
 
+def _linear_weight(left: Labels, other: Tensor, right: Labels, channels: Labels) -> Tensor | None:
+    """If the product takes one axis of channels to another, by a matrix that all rows share."""
+    if len(left) != 2 or len(channels) != 1 or left[1] == channels[0]:
+        return None
+    if right == (channels[0], left[1]):
+        return other
+    return other.t() if right == (left[1], channels[0]) else None
+
+
 def _row_by_row(a: Factor, b: Factor, output: Labels) -> Factor:
     """`b` is shared, or has the rows of `a`."""
     a, b = _with_ragged_rows(a), _with_ragged_rows(b)
@@ -81,7 +90,11 @@ def _row_by_row(a: Factor, b: Factor, output: Labels) -> Factor:
         other, right = b.packed.values, (_ROWS, *_channels(b))
     channels = tuple([label for label in output if label not in _sides(a)])
     left = (_ROWS, *_channels(a))
-    values = dense_product(a.packed.values, left, other, right, (_ROWS, *channels))
+    weight = _linear_weight(left, other, right, channels)
+    if weight is not None and wide_linear.takes(a.packed.values, weight, None):
+        values = wide_linear.linear(a.packed.values, weight, None, a.packed.geometry.sizes)
+    else:
+        values = dense_product(a.packed.values, left, other, right, (_ROWS, *channels))
     return _new(values, a.packed.geometry, a.packed.shape.fixed, _sides(a) + channels, a.shared)
 
 

@@ -15,6 +15,7 @@ from torchragged._ops import cpu_only
 from torchragged._ops.cpu_only import MIN_ELEMENTS
 from torchragged._ops.norm import normalize, train_batch_norm
 from torchragged._ops.reduce import image_affine, wide_type
+from torchragged._ops.registration import needs_gradient
 from torchragged._overrides import autocast, image_reductions
 from torchragged._overrides.arguments import (
     along_channel,
@@ -93,22 +94,26 @@ def batch_norm_of_rows(
         unsupported("batch_norm with a batch in this position")
     if training:
         return _train_batch_norm(values, running_mean, running_var, weight, bias, momentum, eps)
-    # The two kernels round differently, so in exact mode a batch's size must not decide.
+    # The kernels round differently, so in exact mode a batch's size must not decide.
     if not is_dynamo_compiling() and (values.numel() >= MIN_ELEMENTS or is_exact_mode_enabled()):
         statistics = [running_mean, running_var, weight, bias]
         if _suits_columns(values, statistics):
-            return _scale_and_shift(values, statistics, eps)
+            if not needs_gradient(values, weight, bias):
+                return cpu_only.evaluate_batch_norm(values, *statistics, eps)
+            if cpu_only.is_narrow(values) and values.shape[1] % 16:  # There torch's is slow.
+                return _scale_and_shift(values, statistics, eps)
     return F.batch_norm(values, running_mean, running_var, weight, bias, False, momentum, eps)
 
 
 def _suits_columns(values: Tensor, statistics: list[Any]) -> bool:
-    """torch's CPU kernel is slow on a few channels. What it would refuse, it still gets."""
-    if not cpu_only.is_narrow(values) or values.shape[1] % 16 == 0 or values.dtype != torch.float32:
+    """What torch's kernel would refuse, it still gets."""
+    like = values.shape[1:], torch.float32, True
+    if values.dtype != torch.float32 or not cpu_only.is_eager_on_cpu(values) or not values.numel():
         return False
-    like = values.shape[1:], values.dtype, values.device
-    return all(t is not None and not t.requires_grad for t in statistics[:2]) and all(
-        t is None or (t.shape, t.dtype, t.device) == like for t in statistics
-    )
+    for tensor in statistics:
+        if tensor is not None and (tensor.shape, tensor.dtype, tensor.is_cpu) != like:
+            return False
+    return all(t is not None and not t.requires_grad for t in statistics[:2])
 
 
 def _scale_and_shift(values: Tensor, statistics: list[Any], eps: float) -> Tensor:

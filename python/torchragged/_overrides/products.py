@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchragged._batch import RaggedBatch, alias, contents, parts, result_of, wrap
-from torchragged._overrides import autocast
+from torchragged._overrides import autocast, wide_linear
 from torchragged._overrides.along_channels import wrap_results
 from torchragged._overrides.arguments import refuse, spread
 from torchragged._overrides.composing import call
@@ -87,7 +87,11 @@ def _matmul(input: Any, other: Any, what: str, ranks: tuple[int, int] | None = N
         wanted = "at least 1" if ranks is None else f"{ranks[0]} and {ranks[1]}"
         raise RuntimeError(f"{what} takes {wanted} dimensions, but got {given[0]} and {given[1]}")
     if not isinstance(second, Packed) and given[1] <= 2 and first.shape.is_channel(given[0] - 1):
-        return wrap_results(first.values @ second, first, (given[0] - 1,))
+        if wide_linear.takes(first.values, second.t(), None):
+            values = wide_linear.linear(first.values, second.t(), None, first.geometry.sizes)
+        else:
+            values = first.values @ second
+        return wrap_results(values, first, (given[0] - 1,))
     return _product(operands, rules.of_matmul(*given, ranks is None), what)
 
 

@@ -1,7 +1,8 @@
-"""Wide `Linear` layers on the CPU, as 1x1 convolutions.
+"""Large `Linear` layers on the CPU, as 1x1 convolutions.
 
 On all the tokens of a batch, torch's product spends a tenth of its time on page faults and on a
-pass that writes the bias. Our kernel has neither cost.
+pass that writes the bias. Our kernel has neither cost. On many rows of a few features, torch's is
+several times slower.
 """
 
 import numpy as np
@@ -16,6 +17,7 @@ from torchragged._shape.tables import host_op
 
 # Below any of these, torch's product is as quick.
 MIN_FEATURES, MIN_ROWS, MIN_MULTIPLICATIONS = 64, 64, 2**22
+MIN_NARROW_ROWS = 2**14
 _ONE_BY_ONE = [1, 1, 1, 0, 0] * 2
 _HAS_WIDE_VECTORS = _backends.instruction_set() in ("avx2", "avx512")
 
@@ -36,7 +38,10 @@ def takes(values: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     if weight.dim() != 2 or weight.shape[1] != values.shape[-1]:
         return False
-    if min(weight.shape) < MIN_FEATURES or torch.is_autocast_enabled("cpu"):
+    is_wide = min(weight.shape) >= MIN_FEATURES
+    if not is_wide and (is_dynamo_compiling() or values.numel() < MIN_NARROW_ROWS):
+        return False
+    if torch.is_autocast_enabled("cpu") or not weight.numel():
         return False
     for tensor in [weight] if bias is None else [weight, bias]:
         ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
@@ -48,6 +53,7 @@ def takes(values: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return True
     rows = values.numel() // weight.shape[1]
     large = rows >= MIN_ROWS and rows * weight.numel() >= MIN_MULTIPLICATIONS
+    large = large if is_wide else rows >= MIN_NARROW_ROWS
     return large and rows <= MAX_PIXELS and not _compat.in_forward_ad()
 
 
