@@ -10,7 +10,7 @@ namespace torchragged::conv {
 // have few channels, a whole row of taps.
 inline bool joins_taps(const Pass& pass) {
   const Axis& x = pass.phases[0].x;
-  return pass.groups == 1 && pass.inputs < 16 && x.dilation == 1 && x.taps > 1;
+  return pass.groups == 1 && pass.inputs <= 16 && x.dilation == 1 && x.taps > 1;
 }
 
 template <class A>

@@ -113,10 +113,16 @@ void multiply_along_depth(const RowProduct<A>& p) {
   }
 }
 
+// Here a row needs no register for its address, so a lone vector's tile can be taller.
+constexpr int column_tile_height(int vectors) {
+  return vectors == 1 && kVectorBytes == 64 ? 16 : tile_height(vectors);
+}
+
 // Takes tiles of kRows from `first` on, and leaves the rest to lower ones.
-template <class A, int kVectors, bool kPairs = false, int kRows = tile_height(kVectors)>
+template <class A, int kVectors, bool kPairs = false, int kRows = column_tile_height(kVectors)>
 void multiply_columns(const ColumnProduct<A>& p, int64_t first = 0) {
-  for (; first + kRows <= p.depth; first += kRows) {
+  const bool skipped = kRows > tile_height(kVectors) && p.prefetch;  // It would fetch too little.
+  for (; !skipped && first + kRows <= p.depth; first += kRows) {
     Tile<A, kRows, kVectors, kPairs> tile{};
     const auto add_row = [&](int64_t index) __attribute__((always_inline)) {
       const A* left = p.rows[index] + (p.row_offset + first);
@@ -142,7 +148,7 @@ void multiply_columns(const ColumnProduct<A>& p, int64_t first = 0) {
     }
   }
   constexpr int kLower =
-      std::is_same_v<A, float> ? std::min(kRows - 1, 4) : 1;  // For a short build.
+      std::is_same_v<A, float> ? std::min(kRows - 1, kRows > 8 ? 8 : 4) : 1;  // For a short build.
   if constexpr (kRows > 1) multiply_columns<A, kVectors, kPairs, kLower>(p, first);
 }
 
