@@ -35,7 +35,7 @@ class Timings:
 
 @contextlib.contextmanager
 def reused_memory() -> Iterator[None]:
-    """Has glibc keep freed memory, for rows that time a single operation.
+    """Has glibc keep freed memory for everyone, as our cache does for our results.
 
     Otherwise luck decides whose output lands on new pages, and faulting them in takes several
     times as long as a memory-bound operation.

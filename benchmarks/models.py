@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
 import torch
 
 from benchmarks import networks, rivals
-from benchmarks.measure import Contender, Step, race
+from benchmarks.measure import Contender, Step, race, reused_memory
 from benchmarks.networks import INFERENCE, MODES, NETWORKS, TRAINING
 from benchmarks.report import Row, Table, speed_row
 from benchmarks.rivals import CHANNELS_FIRST
@@ -24,7 +25,6 @@ _RESNET_18_TARGETS = {
     ("crops", INFERENCE): {"yardstick": 1.0, "loop": 2.0},
     ("crops", TRAINING): {"yardstick": 1.0, "loop": 1.6},
 }
-_HANDICAPS = {"Winograd": {"conv_winograd": -1}, "reused memory": {"cache_bytes": 0}}
 
 
 def _targets(name: str, mode: str, workload: Workload, settings: Settings) -> dict[str, float]:
@@ -45,6 +45,7 @@ def _row(
     fresh: bool,
     settings: Settings,
     against: Sequence[str] = rivals.RIVALS,
+    allocator: Callable[[], AbstractContextManager[None]] = reused_memory,
 ) -> Row:
     model, label = networks.build(name, settings), f"{name} {mode} {fresh}"
     sizes = rivals.step_sizes(workload, "ragged", 0, label)
@@ -61,7 +62,8 @@ def _row(
         return networks.model_step(models[rival], mode, rival, sizes, settings)
 
     contenders: dict[str, Contender] = {rival: partial(prepare, rival) for rival in models}
-    timings = race(contenders, settings, memory=fresh)
+    with allocator():
+        timings = race(contenders, settings, memory=fresh, rounds=5)
     timings.peak_bytes.pop(CHANNELS_FIRST, None)
     padding = {
         "padded": float(np.median([padding_ratio(batch) for batch in workload.batches])),
@@ -81,10 +83,21 @@ def _row(
     return row
 
 
-def _row_without(options: dict[str, int], case: Case, settings: Settings) -> Row:
-    with _backends.options(**options):
+def _without_winograd(case: Case, settings: Settings) -> Row:
+    with _backends.options(conv_winograd=-1):
         row = _row(*case, True, settings, ("yardstick", "loop"))
-    return Row(row.cells, row.figures | {"options": options})
+    return Row(row.cells, row.figures | {"options": {"conv_winograd": -1}})
+
+
+def _with_default_allocator(case: Case, settings: Settings) -> Row:
+    row = _row(*case, True, settings, ("yardstick", "loop"), nullcontext)
+    return Row(row.cells, row.figures | {"options": {"allocator": "default"}})
+
+
+_VARIANTS = {
+    "without Winograd": (_without_winograd, "without the method that torch's own kernels lack"),
+    "with the default allocator": (_with_default_allocator, "but fresh results cost page faults"),
+}
 
 
 def tables(settings: Settings) -> Iterator[Table]:
@@ -105,7 +118,8 @@ def tables(settings: Settings) -> Iterator[Table]:
     columns = ["ragged", *rivals.RIVALS]
     yield Table(
         "Models, fresh sizes",
-        "Every step has new sizes. Training is forward, loss and backward. `padding` is padded "
+        "Every step has new sizes, and the allocator keeps freed memory. Training is forward, loss "
+        "and backward. `padding` is padded "
         "over real pixels, for padded / bucketed. Peak memory is what a step adds to the model and "
         f"its input, for {' / '.join(columns)}.",
         [*columns, CHANNELS_FIRST, "padding", "peak MB"],
@@ -119,15 +133,15 @@ def tables(settings: Settings) -> Iterator[Table]:
     )
     if settings.cuda:
         return
-    for title, options in _HANDICAPS.items():
+    for title, (measure, note) in _VARIANTS.items():
         yield Table(
-            f"Models without {title}",
-            "As in the first table, without something that torch's own kernels lack.",
+            f"Models {title}",
+            f"As in the first table, {note}.",
             ["ragged", "yardstick", "loop"],
             [
                 (
                     f"{name} {mode}, {own}",
-                    partial(_row_without, options, (name, mode, own), settings),
+                    partial(measure, (name, mode, own), settings),
                 )
                 for name in ("ResNet-18", "ResNet-50")
                 for own in [networks.affordable(name, first, settings)]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.measure import Contender, Step, check, race
+from benchmarks.measure import Contender, Step, check, race, reused_memory
 from benchmarks.report import Row, Table, speed_row
 from benchmarks.settings import Settings
 from torchragged import RaggedBatch
@@ -51,6 +51,7 @@ def _volumes(channels: int, multiple: int, index: int, settings: Settings) -> li
     ]
 
 
+@reused_memory()
 def _row(name: str, settings: Settings) -> Row:
     build, channels, multiple, target = _CASES[name]
     torch.manual_seed(0)
