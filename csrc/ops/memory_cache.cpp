@@ -45,7 +45,7 @@ bool take_idle(int64_t bytes, Blocks& taken) {
   const auto lock = lock_process_state();
   auto best = cache.idle.end();
   for (auto block = cache.idle.begin(); block != cache.idle.end(); ++block) {
-    if (block->bytes < bytes || block->bytes > bytes + bytes / 2) continue;
+    if (block->bytes < bytes || block->bytes > 2 * bytes) continue;
     if (best == cache.idle.end() || block->bytes < best->bytes) best = block;
   }
   if (best == cache.idle.end()) return false;
@@ -55,7 +55,7 @@ bool take_idle(int64_t bytes, Blocks& taken) {
 }
 
 bool take_new(int64_t bytes, Blocks& taken) {
-  bytes += bytes / 16;  // The next batch may be a little larger.
+  bytes += bytes / 4;  // The next batch may be larger, and a page costs nothing until it is used.
   const int64_t stride = 1;
   AtenTensorHandle handle = nullptr;
   const auto status = aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(),
