@@ -33,6 +33,8 @@ def convert_values(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any
         return func(plain(input) if isinstance(input, Subclass) else input, *others, **kwargs)
     if func in _ON_THE_OBJECT:  # A graph would apply them to an alias.
         _dynamo.break_graph(name_of(func))
+        if name_of(func) == "detach_" and not input.requires_grad:
+            return input  # A graph's result is a view to torch, which would refuse it.
     values = plain(input) if func in _ON_THE_OBJECT else unwrap(input)
     result = func(values, *others, **kwargs)
     if result is values:
