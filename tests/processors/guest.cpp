@@ -110,6 +110,13 @@ Message run(void* library, const Message& request) {
 }  // namespace
 }  // namespace bridge
 
+// glibc's clears lines with `dc zva`, which qemu 7 does not resume rightly after a page is fetched.
+extern "C" void* memset(void* start, int value, size_t count) noexcept {
+  auto* bytes = static_cast<volatile char*>(start);
+  for (size_t index = 0; index < count; ++index) bytes[index] = static_cast<char>(value);
+  return start;
+}
+
 int main(int count, char** arguments) {
   using namespace bridge;
   void* library = count == 2 ? dlopen(arguments[1], RTLD_NOW) : nullptr;
