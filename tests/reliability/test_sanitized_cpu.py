@@ -40,7 +40,9 @@ def test_cpu_kernels_under_sanitizers():
         "LD_PRELOAD": " ".join(runtimes),
         "PYTHONPATH": str(package.parent),
     }
-    others = " or ".join({*_C.instruction_sets(), "emulator", "cuda", "opcheck"} - {best})
+    # The identity warp needs fused multiply-adds, which GCC does not form at -O1.
+    left_out = {*_C.instruction_sets(), "emulator", "cuda", "opcheck", "identity_warp"} - {best}
+    others = " or ".join(left_out)
     tests = ["tests/ops", "tests/reliability/test_fuzz.py", "tests/reliability/test_chains.py"]
     command = [sys.executable, "-m", "pytest", "-qxs", *tests, "-k", f"not ({others})"]
     subprocess.run(command, cwd=ROOT, env=environment, check=True)
