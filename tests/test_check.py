@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torchragged
 from benchmarks import workloads
 from emulator import harness
-from torchragged import RaggedBatch, _backends
+from torchragged import _C, RaggedBatch, _backends
 from torchragged.__main__ import main
 from torchragged._check import oracle, worker
 from torchragged._check.cases import FAMILIES, conv
@@ -53,7 +53,16 @@ def assert_passes(case, precision, device=CPU):
     assert error <= oracle.PRECISIONS[precision].limit / 2, (case.name, precision, place)
 
 
-@pytest.mark.parametrize("name", ON_ANY_DEVICE)
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        (backend, name)
+        for backend in (*_C.instruction_sets(), "emulator", "cuda")
+        for name in ON_ANY_DEVICE
+        if backend != "cuda" or FAMILIES[name].runs_on(torch.device("cuda"))
+    ],
+    indirect=["backend"],
+)
 def test_every_case_passes(backend, name):
     family = FAMILIES[name]
     kind = torch.device("cuda" if backend.name == "emulator" else backend.device)

@@ -14,7 +14,7 @@ from torchvision.ops import roi_align
 import torchragged
 from emulator import harness
 from oracle import FLOAT_TYPES, TOLERANCE, assert_close
-from torchragged import RaggedBatch
+from torchragged import RaggedBatch, _backends
 from torchragged._backends import instruction_set
 from torchragged._ops import sample as ops
 from torchragged._ops.sample import MODES, PADDINGS
@@ -175,6 +175,32 @@ def check_boxes(backend, x, boxes, dtype=torch.float64, **options):
         assert_close(grad[index], wanted[0])
 
 
+needs_torchvisions_library = pytest.mark.hardware  # The stand-in cannot load it.
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("ratio", [-1, 2])
+@pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+def test_boxes_pool_as_on_the_cpu(backend, ratio, dtype):
+    """The next tests hold the CPU's kernels to torchvision's."""
+    x, boxes = batch(SIZES, 35), boxes_in(SIZES, 40)
+    cotangent = torch.randn(40 * 6, 35, dtype=torch.float64)
+
+    def pooled(device, dtype):
+        values = x.values().to(device, dtype).detach().requires_grad_()
+        layer = x.image_sizes, len(values), False, 2, 3, 1.0, ratio, True
+        y = ops.pool_boxes(values, boxes.to(device, dtype), *layer)
+        return y, *torch.autograd.grad(y, values, cotangent.to(device, dtype).view_as(y))
+
+    actual = pooled(backend.device, dtype)
+    _backends.use_defaults()
+    with _backends.options(emulated=0):
+        expected = pooled("cpu", torch.float64)
+    for pair in zip(actual, expected):
+        assert_close(*pair)
+
+
+@needs_torchvisions_library
 @pytest.mark.parametrize("aligned", [False, True])
 @pytest.mark.parametrize("ratio", [-1, 1, 3])
 def test_roi_align(backend, ratio, aligned):
@@ -184,6 +210,7 @@ def test_roi_align(backend, ratio, aligned):
     check_boxes(backend, batch(SIZES, 3), boxes, output_size=(2, 3), **options)
 
 
+@needs_torchvisions_library
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 def test_roi_align_in_every_dtype(backend, dtype):
     sizes = (5, 7), (2, 3)
@@ -191,6 +218,7 @@ def test_roi_align_in_every_dtype(backend, dtype):
     check_boxes(backend, batch(sizes, 1), boxes_in(sizes, 0), dtype, output_size=2)
 
 
+@needs_torchvisions_library
 def test_boxes_that_are_huge_or_not_finite(backend):
     x = torch.ones_like(batch(SIZES[:2], 1)).to(backend.device).requires_grad_()
     corners = [[0, 0, 1e9, 1e9], [-1e30, -1e30, 1e30, 1e30], [0, math.nan, 2, 2]]

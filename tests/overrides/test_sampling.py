@@ -144,6 +144,7 @@ def test_the_default_alignment_warns():
     assert torch.equal(actual, sample(x, grid))
 
 
+@pytest.mark.hardware  # The stand-in cannot load torchvision's library.
 @on_each_device
 def test_boxes_in_a_list(device):
     x, layer = batch(), RoIAlign((2, 3), 0.5, 2, aligned=True)

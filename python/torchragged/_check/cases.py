@@ -248,7 +248,7 @@ def _dropout_is_repeated(x: Tensor) -> Tensor:
 def _ctc(x: Tensor) -> Tensor:
     """In float32 at least, which is all that torch has."""
     wide = torch.promote_types(x.dtype, torch.float32)
-    scores, count = x.flatten(2).permute(2, 0, 1).log_softmax(2, dtype=wide), len(x)
+    scores, count = x.flatten(2).permute(2, 0, 1).to(wide).log_softmax(2), len(x)
     targets = torch.tensor([[1, 3, 3, 2]] * count, device=x.device)
     lengths: list[Any] = [[scores.size(0)] * count, [4] * count]
     return F.ctc_loss(scores, targets, lengths[0], lengths[1], reduction="none")
