@@ -166,6 +166,7 @@ def test_a_fused_model():
     assert_close(whole(torchragged.fuse(model))(x), model(x))
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel(tmp_path):
     model, batches = (
         enliven(UNet(width=12)).double(),

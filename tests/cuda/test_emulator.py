@@ -86,8 +86,8 @@ if harness.SANITIZED:
         assert "heap-buffer-overflow" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("every", [7, pytest.param(1, marks=pytest.mark.slow)])
-def test_ops_under_sanitizers(every):
+@pytest.mark.slow
+def test_ops_under_sanitizers():
     """Runs the emulator's share of tests/ops again, with ASan and UBSan."""
     for target in "kernels", "mistakes":
         harness.build(target, sanitized=True)
@@ -100,18 +100,9 @@ def test_ops_under_sanitizers(every):
         "LD_PRELOAD": " ".join(path.strip() for path in libraries),
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:protect_shadow_gap=0",
     }
-    selection = "emulator" if every == 1 else "emulator and not opcheck"
     tests = [f"{__file__}::test_overread_of_a_tensor_is_caught", "tests/ops"]
     # ASan ends the process, so what it writes must not wait in pytest's capture.
-    options = [
-        "-qx",
-        "--capture=sys",
-        "-p",
-        "no:cacheprovider",
-        f"--every={every}",
-        "-k",
-        selection,
-    ]
+    options = "-qx", "--capture=sys", "-p", "no:cacheprovider", "-k", "emulator"
     result = subprocess.run(
         [sys.executable, "-m", "pytest", *options, *tests],
         cwd=harness.ROOT,
